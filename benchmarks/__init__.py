@@ -1,0 +1,1 @@
+"""Speed and accuracy beside ONNX Runtime. Run `python -m benchmarks`."""

@@ -1,0 +1,1 @@
+"""From fused graphs to kernels and bytecode."""

@@ -1,0 +1,245 @@
+"""Turns a fused graph into bytecode."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from relaxvm.codegen.kernels import KernelTable
+from relaxvm.codegen.memory_plan import Slot, plan_memory
+from relaxvm.errors import Source
+from relaxvm.ir import dims, graph, ops
+from relaxvm.ir.builder import CHECK
+from relaxvm.ir.dims import Apply, Dim, Shape, Symbol
+from relaxvm.ir.graph import Node, Region, Value
+from relaxvm.ir.types import TensorType, TupleType, Type
+from relaxvm.vm import memory
+from relaxvm.vm.builtins import PREFIX
+from relaxvm.vm.bytecode import (
+    Call,
+    Constant,
+    Function,
+    Goto,
+    If,
+    Instruction,
+    Literal,
+    Operand,
+    Register,
+    Ret,
+    TensorSpec,
+)
+
+
+class ConstantPool:
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self._operands: dict[Value, Constant] = {}
+
+    def add(self, value: Value) -> Constant:
+        if value not in self._operands:
+            assert value.data is not None
+            self._operands[value] = Constant(len(self.arrays))
+            self.arrays.append(memory.aligned_copy(value.data))
+        return self._operands[value]
+
+
+def emit_function(function: graph.Function, kernels: KernelTable, constants: ConstantPool) -> Function:
+    body = function.body
+    inputs = tuple(_spec(param.name, param.tensor) for param in body.params)
+    outputs = tuple(_spec(name, value.tensor) for name, value in zip(function.result_names, body.results, strict=True))
+    emitter = _Emitter(kernels, constants)
+    params = [emitter.register() for _ in body.params]
+    emitter.builtin("check_inputs", Literal([[spec.name, list(spec.shape)] for spec in inputs]), *params)
+    emitter.bind(body.params, params)
+    results = emitter.region(body)
+    emitter.code.append(Ret(tuple(results)))
+    return Function(
+        function.name, inputs, outputs, emitter.register().number, tuple(emitter.code), tuple(emitter.storages)
+    )
+
+
+def _describe(size: Dim) -> int | str:
+    return size if isinstance(size, int) else str(size)
+
+
+def _spec(name: str, type: TensorType) -> TensorSpec:
+    return TensorSpec(name, type.dtype, tuple(map(_describe, type.shape)))
+
+
+class _Emitter:
+    def __init__(self, kernels: KernelTable, constants: ConstantPool) -> None:
+        self.kernels, self.constants = kernels, constants
+        self.code: list[Instruction] = []
+        self.storages: list[int | str] = []
+        self.known: ChainMap[object, Operand] = ChainMap()  # values, dimensions, shapes and slots
+        self.sources: tuple[Source, ...] = ()
+        self._register_numbers = itertools.count()
+
+    def register(self) -> Register:
+        return Register(next(self._register_numbers))
+
+    def builtin(self, name: str, *args: Operand, result: Register | None = None, blame: bool = False) -> Register:
+        result = result or self.register()
+        self.code.append(Call("builtin", PREFIX + name, args, result, self.sources if blame else ()))
+        return result
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        self.known = self.known.new_child()
+        yield
+        self.known = self.known.parents
+
+    def value(self, value: Value) -> Operand:
+        return self.known[value] if value.data is None else self.constants.add(value)
+
+    def dim(self, dim: Dim) -> Operand:
+        if isinstance(dim, int):
+            return Literal(dim)
+        if dim not in self.known:
+            assert not isinstance(dim, Symbol), f"the symbol {dim} is not bound"
+            terms = dims.terms(dim)
+            if isinstance(dim, Apply):
+                name, args = dim.function, list(dim.args)
+            elif len(terms) > 1:
+                name, args = "add", [dims.product(monomial) * factor for monomial, factor in terms.items()]
+            else:
+                ((monomial, factor),) = terms.items()
+                name, args = "mul", [*monomial, *[factor] * (factor != 1)]
+            self.known[dim] = self.builtin(f"dim_{name}", *map(self.dim, args))
+        return self.known[dim]
+
+    def shape(self, shape: Shape) -> Operand:
+        if not dims.symbols_of(shape):
+            return Literal(list(shape))
+        if shape not in self.known:
+            self.known[shape] = self.builtin("make_tuple", *map(self.dim, shape))
+        return self.known[shape]
+
+    def bind(self, values: Sequence[Value], operands: Sequence[Operand]) -> None:
+        """Names the values, and reads off them each symbol that is not known yet."""
+        for value, operand in zip(values, operands, strict=True):
+            self.known[value] = operand
+            self._bind_symbols(value.type, operand)
+
+    def _bind_symbols(self, type: Type, operand: Operand) -> None:
+        if isinstance(type, TupleType):
+            for position, field in enumerate(type.fields):
+                self._bind_symbols(field, self.builtin("get_item", operand, Literal(position)))
+        elif isinstance(type, TensorType):
+            for axis, size in enumerate(type.shape):
+                if isinstance(size, Symbol) and size not in self.known:
+                    self.known[size] = self.builtin("tensor_dim", operand, Literal(axis))
+
+    def items(self, container: Register, count: int) -> list[Operand]:
+        return [self.builtin("get_item", container, Literal(position)) for position in range(count)]
+
+    def region(self, region: Region) -> list[Operand]:
+        slots = plan_memory(region)
+        for node in region.nodes:
+            self.sources = node.sources
+            if node.op is ops.FUSED:
+                self._kernel_call(node, slots[node.output])
+            else:
+                self.bind(node.outputs, self._vm_operation(node, [self.value(value) for value in node.inputs]))
+        return [self.value(value) for value in region.results]
+
+    def _kernel_call(self, node: Node, slot: Slot) -> None:
+        if slot not in self.known:
+            self.known[slot] = self.builtin("alloc_storage", self.dim(slot.size), blame=True)
+            self.storages += [_describe(slot.size)] * slot.is_shared
+        output = self.builtin(
+            "alloc_tensor", self.known[slot], Literal(node.output.dtype), self.shape(node.output.shape)
+        )
+        self.known[node.output] = output
+        if node.output.tensor.size == 0:
+            return
+        (group,) = node.regions
+        name, symbols, scratch = self.kernels.use(group)
+        args = (*map(self.value, node.inputs), output, *map(self.dim, [*symbols, scratch]))
+        lookups = [member.sources[0] if member.op in ops.LOOKUPS and member.sources else None for member in group.nodes]
+        has_lookups = any(member.op in ops.LOOKUPS for member in group.nodes)
+        self.code.append(Call("llvm", name, args, None, node.sources, tuple(lookups) if has_lookups else ()))
+
+    def _vm_operation(self, node: Node, args: list[Operand]) -> Sequence[Operand]:
+        op, attrs = node.op, node.attrs
+        if op is ops.RESHAPE:
+            return [self.builtin("reshape", *args, self.shape(node.output.shape), blame=True)]
+        if op is CHECK:
+            relation, left, right, message, details = vars(attrs["condition"]).values()
+            shown = [self.shape(item) if isinstance(item, tuple) else self.dim(item) for item in details]
+            self.builtin(
+                "check", Literal(relation), self.dim(left), self.dim(right), Literal(message), *shown, blame=True
+            )
+            return []
+        if op in (ops.READ_DIMS, ops.RESOLVE_SHAPE):
+            extra = [self.shape(attrs["old_shape"]), Literal(attrs["zero_copies"])] if attrs else []
+            sizes = self.builtin(op.name, *args, *extra, blame=True)
+            self.known.update(zip(node.defines, self.items(sizes, len(node.defines)), strict=True))
+            return []
+        if op is ops.CALL:
+            self.code.append(Call("function", attrs["callee"], tuple(args), results := self.register(), node.sources))
+            return self.items(results, len(node.outputs))
+        if op is ops.INVOKE:
+            return self.items(self.builtin("invoke_closure", *args, blame=True), len(node.outputs))
+        if op is ops.CLOSURE:
+            return [self.builtin("make_closure", Literal(attrs["callee"]), *args)]
+        if op is ops.MAKE_TUPLE:
+            return [self.builtin("make_tuple", *args)]
+        if op is ops.GET_ITEM:
+            return [self.builtin("get_item", *args, Literal(attrs["position"]))]
+        return {ops.IF: self._branch, ops.LOOP: self._loop}[op](node, *args)
+
+    def _placeholder(self) -> int:
+        """Room for a jump whose end is not known yet."""
+        self.code.append(Goto(0))
+        return len(self.code) - 1
+
+    def _move(self, destinations: Sequence[Register], operands: Sequence[Operand]) -> None:
+        for destination, operand in zip(destinations, operands, strict=True):
+            self.builtin("move", operand, result=destination)
+
+    def _branch(self, node: Node, *args: Operand) -> Sequence[Operand]:
+        results = [self.register() for _ in node.outputs]
+        condition = self.builtin("read_scalar", *args)
+        jumps = []
+        for region in node.regions:
+            jumps.append(self._placeholder())
+            with self.scope():
+                self._move(results, self.region(region))
+        self.code[jumps[0]] = If(condition, jumps[1] + 1 - jumps[0])
+        self.code[jumps[1]] = Goto(len(self.code) - jumps[1])
+        return results
+
+    def _loop(self, node: Node, *args: Operand) -> Sequence[Operand]:
+        (body,) = node.regions
+        trips, go_on = (self.builtin("read_scalar", arg) for arg in args[:2])
+        state = [self.builtin("move", arg) for arg in args[2:]]
+        lists = [self.builtin("make_list") for _ in node.outputs[len(state) :]]
+        iteration = self.builtin("move", Literal(0))
+        top = len(self.code)
+        exits = {self.builtin("dim_less", iteration, trips): self._placeholder(), go_on: self._placeholder()}
+        with self.scope():
+            self.known[body.defines[0]] = iteration
+            self.bind(body.params, state)
+            condition, *results = self.region(body)
+            for items, item in zip(lists, results[len(state) :], strict=True):
+                self.builtin("append", items, item)
+            self.builtin("read_scalar", condition, result=go_on)
+            # By way of copies, because the new state may be a permutation of the old.
+            self._move(state, [self.builtin("move", result) for result in results[: len(state)]])
+        self.builtin("dim_add", iteration, Literal(1), result=iteration)
+        self.code.append(Goto(top - len(self.code)))
+        for register, position in exits.items():
+            self.code[position] = If(register, len(self.code) - position)
+        self.sources = node.sources
+        self.known[node.defines[-1]] = iteration
+        stacks = []
+        for items, value in zip(lists, node.outputs[len(state) :], strict=True):
+            sizes: list[Any] = [0 if size in node.defines else size for size in value.shape[1:]]
+            stacks.append(self.builtin("stack", items, Literal(value.dtype), self.shape(tuple(sizes)), blame=True))
+        return [*state, *stacks]

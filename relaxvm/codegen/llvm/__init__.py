@@ -1,0 +1,1 @@
+"""TIR to object code, through llvmlite."""

@@ -1,0 +1,123 @@
+"""Wraps a kernel in the calling convention, and has LLVM make an object file of it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from relaxvm.codegen.llvm.emitter import CURSOR_THREAD, Emitter
+from relaxvm.codegen.llvm.indices import Indices
+from relaxvm.codegen.llvm.values import I8, I64, POINTER, VOID, Builder, LLVMType, LLVMValue, int64
+from relaxvm.codegen.target import Target
+from relaxvm.codegen.tir import THREADS, For, Kernel
+from relaxvm.codegen.tir_builder import scratch_bytes
+from relaxvm.errors import Error
+
+_FRAME = _BUFFERS, _DIMS, _WORKSPACE, _POOL, _STATUS = range(5)
+_POOL_LAUNCH, _POOL_THREADS = range(2)
+_setup_lock = threading.Lock()
+
+
+class Compiler:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        with _setup_lock:
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
+        try:
+            backend = llvm.Target.from_triple(target.triple)
+        except RuntimeError as error:
+            raise Error(f"LLVM cannot compile for '{target.triple}': {error}") from None
+        self._machine = backend.create_target_machine(cpu=target.llvm_cpu, opt=2, reloc="pic", codemodel="small")
+
+    def optimized_module(self, kernel: Kernel) -> Any:
+        source = ir.Module(kernel.name)
+        source.triple, source.data_layout = self.target.triple, str(self._machine.target_data)
+        _emit_entry(source, kernel, _emit_job(source, kernel, _emit_body(source, kernel, self.target)))
+        module = llvm.parse_assembly(str(source), llvm.create_context())
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # Templates have already chosen the vectors and the unrolling.
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        options.loop_interleaving = False
+        passes = llvm.create_pass_builder(self._machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+    def object_code(self, module: Any) -> bytes:
+        return bytes(self._machine.emit_object(module))
+
+    def assembly(self, module: Any) -> str:
+        return str(self._machine.emit_assembly(module.clone()))
+
+
+def symbol_of(kernel: Kernel) -> str:
+    """Prefixed, so that a kernel named `exp` does not stand in for libm's."""
+    return f"relaxvm_{kernel.name}"
+
+
+def _define(module: Any, name: str, params: Sequence[LLVMType], linkage: str = "internal") -> tuple[Any, Builder]:
+    function = ir.Function(module, ir.FunctionType(VOID, params), name)
+    function.linkage = linkage
+    function.attributes.add("nounwind")
+    slots, start = function.append_basic_block("slots"), function.append_basic_block("start")
+    ir.IRBuilder(slots).branch(start)
+    return function, Builder(start)
+
+
+def _read_dims(builder: Builder, kernel: Kernel, dims: LLVMValue, pool: LLVMValue) -> Indices:
+    indices = Indices(builder, {})
+    indices.known.update({symbol: builder.read(dims, slot, I64) for slot, symbol in enumerate(kernel.dims)})
+    indices.known[THREADS] = builder.read(pool, _POOL_THREADS, I64)
+    return indices
+
+
+def _emit_body(module: Any, kernel: Kernel, target: Target) -> Any:
+    """Takes each buffer as a parameter of its own, which is how LLVM learns that they do not overlap."""
+    buffers = [*kernel.buffers, *kernel.scratch]
+    function, builder = _define(module, "body", [POINTER] * (len(buffers) + 4))
+    function.attributes.add("noinline")
+    *pointers, dims, pool, status, cursor = function.args
+    for pointer, buffer in zip(pointers, buffers, strict=True):
+        pointer.name = buffer.name
+        pointer.add_attribute("noalias")
+    indices = _read_dims(builder, kernel, dims, pool)
+    indices.pointers.update(zip(buffers, pointers, strict=True))
+    Emitter(indices, target, cursor, status).block(kernel.body)
+    builder.ret_void()
+    return function
+
+
+def _emit_job(module: Any, kernel: Kernel, body: Any) -> Any:
+    """What each thread calls: it finds the thread's scratch buffers, and enters the body."""
+    function, builder = _define(module, "job", [POINTER, POINTER])
+    frame, cursor = function.args
+    buffers, dims, workspace, pool, status = (builder.read(frame, slot, POINTER) for slot in _FRAME)
+    indices = _read_dims(builder, kernel, dims, pool)
+    skipped = builder.mul(builder.read(cursor, CURSOR_THREAD, I64), indices.value(scratch_bytes(kernel.scratch)))
+    pointers = [builder.read(buffers, slot, POINTER) for slot in range(len(kernel.buffers))]
+    for number in range(len(kernel.scratch)):
+        start = builder.add(skipped, indices.value(scratch_bytes(kernel.scratch[:number])))
+        pointers.append(builder.offset(workspace, start, I8))
+    builder.call(body, [*pointers, dims, pool, status, cursor])
+    builder.ret_void()
+    return function
+
+
+def _emit_entry(module: Any, kernel: Kernel, job: Any) -> None:
+    """void kernel(void **buffers, int64 *dims, void *workspace, Pool *pool, int64 *status)"""
+    function, builder = _define(module, symbol_of(kernel), [POINTER] * len(_FRAME), linkage="")
+    frame = builder.stack_slot(ir.ArrayType(POINTER, len(_FRAME)))
+    for slot, argument in enumerate(function.args):
+        builder.store(argument, builder.offset(frame, int64(slot), I64))
+    pool, loop = function.args[_POOL], kernel.body[-1]
+    assert isinstance(loop, For) and loop.parallel
+    indices = _read_dims(builder, kernel, function.args[_DIMS], pool)
+    launch_type = ir.FunctionType(VOID, [POINTER, POINTER, POINTER, I64, I64])
+    launch = builder.read(pool, _POOL_LAUNCH, launch_type.as_pointer())
+    builder.call(launch, [pool, job, frame, indices.value(loop.stop), indices.value(kernel.cycles)])
+    builder.ret_void()

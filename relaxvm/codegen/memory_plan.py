@@ -1,0 +1,67 @@
+"""Decides which kernel results share a storage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from relaxvm.ir import dims, ops
+from relaxvm.ir.dims import Dim, Symbol
+from relaxvm.ir.graph import Region, Value
+
+
+@dataclass(eq=False)
+class Slot:
+    """A storage. It is allocated just before its first use, so its size may mention no later symbol."""
+
+    size: Dim
+    later_symbols: set[Symbol]
+    is_shared: bool
+
+
+def plan_memory(region: Region) -> dict[Value, Slot]:
+    """A slot for each kernel result of this region, not counting the regions inside it."""
+    owner: dict[Value, Value] = {}  # from a view to the kernel result whose storage it shares
+    last_use: dict[Value, int] = {}
+    escaping: set[Value] = set()
+    for position, node in enumerate(region.nodes):
+        used = [owner[value] for value in node.uses() if value in owner]
+        last_use.update(dict.fromkeys(used, position))
+        if node.op is ops.FUSED:
+            owner[node.output] = node.output
+            last_use[node.output] = position
+        elif node.op is ops.RESHAPE and used:
+            owner[node.output] = used[0]
+        elif node.outputs:
+            escaping.update(used)  # a branch, a loop or a tuple may hand it on under another name
+    escaping.update(owner[value] for value in region.results if value in owner)
+
+    dying: dict[int, list[Value]] = {}
+    for value, position in last_use.items():
+        dying.setdefault(position, []).append(value)
+    later_symbols = {symbol for node in region.nodes for symbol in node.defines}
+    slots: dict[Value, Slot] = {}
+    free: list[Slot] = []
+    for position, node in enumerate(region.nodes):
+        if node.defines:
+            later_symbols = later_symbols.difference(node.defines)
+        if node.op is ops.FUSED:
+            size, is_shared = node.output.tensor.nbytes, node.output not in escaping
+            slots[node.output] = (is_shared and _reuse(free, size)) or Slot(size, later_symbols, is_shared)
+        free += (slots[value] for value in dying.get(position, []) if slots[value].is_shared)
+    return slots
+
+
+def _reuse(free: list[Slot], size: Dim) -> Slot | None:
+    """Takes the slot that must grow least; then the snuggest; then the one freed last, which is still in cache."""
+    wanted = dims.estimate(size)
+
+    def misfit(slot: Slot) -> tuple[int, int]:
+        spare = dims.estimate(slot.size) - wanted
+        return max(-spare, 0), spare
+
+    usable = [slot for slot in reversed(free) if not dims.symbols_of([size]) & slot.later_symbols]
+    slot = min(usable, key=misfit, default=None)
+    if slot is not None:
+        free.remove(slot)
+        slot.size = dims.maximum(slot.size, size)
+    return slot

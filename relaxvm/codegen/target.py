@@ -1,0 +1,98 @@
+"""What code is generated for: an instruction set level, and the sizes that templates plan around."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from relaxvm import dtypes
+from relaxvm.errors import Error
+from relaxvm.vm import native
+from relaxvm.vm.executable import Platform
+
+
+@dataclass(frozen=True)
+class Target:
+    level: str
+    llvm_cpu: str
+    features: tuple[str, ...]  # all that `llvm_cpu` may use beyond its architecture's baseline
+    vector_bytes: int
+    registers: int
+    l2_bytes: int
+    triple: str = ""
+
+    def lanes(self, dtype: str) -> int:
+        """Narrow types take no more lanes than float32, with which they are usually mixed."""
+        return self.vector_bytes // max(dtypes.ITEM_SIZE[dtype], 4)
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.level != "sse2"
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(f"llvm -mcpu={self.llvm_cpu}", self.triple, self.features)
+
+
+_V3 = (
+    *("cx16", "sahf", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"),
+    *("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"),
+)
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+SSE2 = Target("sse2", "x86-64", (), 16, 16, 256 << 10)
+AVX2 = Target("avx2", "x86-64-v3", _V3, 32, 16, 512 << 10)
+AVX512 = Target("avx512", "x86-64-v4", _V4, 64, 32, 1 << 20)
+NEON = Target("neon", "generic", (), 16, 32, 1 << 20)
+
+# A CPU's name picks its level, so an executable runs on every CPU of that level.
+_X86_CPUS = {
+    SSE2: "generic x86-64 x86-64-v2 core2 nehalem westmere sandybridge ivybridge silvermont goldmont tremont",
+    AVX2: "x86-64-v3 haswell core-avx2 broadwell skylake alderlake raptorlake meteorlake arrowlake lunarlake "
+    "sierraforest znver1 znver2 znver3",
+    AVX512: "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
+    "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+}
+_ARM_CPU_PREFIXES = ("generic", "cortex-", "neoverse-", "apple-", "ampere", "grace")
+
+
+def parse_target(text: str) -> Target:
+    kind, *words = (text.split() if isinstance(text, str) else None) or [text]
+    if kind not in ("llvm", "cpu"):
+        raise Error(f"unknown target {text!r}; use 'llvm', with -mcpu=NAME or -mtriple=TRIPLE for another machine")
+    options = {}
+    for word in words:
+        name, _, options[name] = word.partition("=")
+        if name not in ("-mcpu", "-mtriple") or not options[name]:
+            raise Error(f"unknown option '{word}' in the target '{text}'; use -mcpu=NAME or -mtriple=TRIPLE")
+    triple = options.get("-mtriple", llvm.get_process_triple())
+    architecture, system = native.system_of(triple)
+    if architecture not in ("x86_64", "aarch64") or system not in ("linux", "darwin"):
+        raise Error(f"cannot compile for '{triple}'; the supported systems are x86_64 and aarch64, with Linux or macOS")
+    if triple.split("-")[1] == "linux":
+        triple = triple.replace("-", "-unknown-", 1)  # LLVM wants a vendor before the system
+    cpu = options.get("-mcpu", "generic" if "-mtriple" in options else "native")
+    return replace(_host_level(architecture) if cpu == "native" else _named_level(architecture, cpu), triple=triple)
+
+
+def _named_level(architecture: str, cpu: str) -> Target:
+    if architecture == "aarch64":
+        if not cpu.startswith(_ARM_CPU_PREFIXES):
+            raise Error(f"unknown AArch64 CPU '{cpu}'; 'generic' serves them all")
+        return NEON
+    for level, names in _X86_CPUS.items():
+        if cpu in names.split():
+            return level
+    raise Error(f"unknown x86-64 CPU '{cpu}'; use x86-64 (SSE2), x86-64-v3 (AVX2) or x86-64-v4 (AVX-512)")
+
+
+def _host_level(architecture: str) -> Target:
+    levels = (NEON,) if architecture == "aarch64" else (AVX512, AVX2, SSE2)
+    level = next(level for level in levels if native.host_features().issuperset(level.features))
+    try:
+        kilobytes = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")
+        return replace(level, l2_bytes=min(max(int(kilobytes) << 10, 256 << 10), 2 << 20))
+    except (OSError, ValueError):
+        return level

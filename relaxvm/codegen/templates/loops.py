@@ -1,0 +1,142 @@
+"""Loop nests that evaluate each element by its definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from relaxvm.codegen.tir import Lane, Load, Shuffle, Var
+from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.workload import Element, Workload
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.dims import Dim, Shape, Symbol
+from relaxvm.ir.scalar import Expr, Reduce
+
+Plane = Callable[[Dim, Dim], Element]
+
+_CYCLES_PER_ITEM = 4096  # of the parallel loop: enough to hide the cost of locating it
+_TOO_NARROW_FOR_VECTORS = 3
+
+
+def naive(k: KernelBuilder, workload: Workload) -> None:
+    """One scalar at a time: the oracle for every other template."""
+    with k.parallel(workload.result.shape, cycles=0) as index:
+        k.assign(*workload.element(index))
+
+
+def generic(k: KernelBuilder, workload: Workload) -> None:
+    """Vectors along the output's last axis, in parallel blocks."""
+    groups = _merge_axes(workload.result.shape, workload.element)
+    shape = [dims.product(group) for group in groups]
+
+    def element(index: Iterable[Dim]) -> Element:
+        return workload.element(_expand(index, groups)[2:])
+
+    probe = [Symbol("i", size) for size in shape]
+    sample = element(probe)
+    lanes = k.target.lanes(workload.result.dtype)
+    across = next((axis for axis, symbol in enumerate(probe[:-1]) if _is_transposing(sample, symbol, probe[-1])), None)
+    row_axis = len(shape) - 2 if across is None else across
+    rows, columns = shape.pop(row_axis), shape.pop()
+    cost = _operation_count(sample.value)
+    budget = max(_CYCLES_PER_ITEM * lanes // dims.estimate(cost + 1), 1)
+    if across is None:
+        width = dims.round_up(budget, lanes)
+        height: Dim = max(budget // max(dims.estimate(columns), 1), 1)
+    else:
+        width, height = 16 * lanes, 4 * lanes
+    grid = [*shape, dims.ceildiv(rows, height), dims.ceildiv(columns, width)]
+    with k.parallel(grid, cycles=workload.result.tensor.size * (cost + 4) // lanes) as (
+        *outer,
+        row_block,
+        column_block,
+    ):
+        top, left = row_block * height, column_block * width
+        fill_plane(
+            k,
+            k.let("rows", dims.minimum(height, rows - top)),
+            k.let("columns", dims.minimum(width, columns - left)),
+            lambda row, column: element([*outer[:row_axis], top + row, *outer[row_axis:], left + column]),
+            like=columns,
+        )
+
+
+def fill_plane(k: KernelBuilder, rows: Dim, columns: Dim, element: Plane, like: Dim | None = None) -> None:
+    """Stores a rectangle of elements whose destinations are adjacent along a row."""
+    row_probe, column_probe = Symbol("i", rows), Symbol("j", columns)
+    sample = element(row_probe, column_probe)
+    lanes = k.target.lanes(sample.value.dtype)
+    done_rows: Dim = 0
+    if dims.upper(columns) <= _TOO_NARROW_FOR_VECTORS and isinstance(columns, int):
+        for row in k.range("i", rows):
+            for column in range(columns):
+                k.assign(*element(row, column))
+        return
+    if _is_transposing(sample, row_probe, column_probe):
+        done_rows = rows // lanes * lanes
+        for tile_row in k.range("i", rows // lanes):
+            for tile_column in k.range("j", columns // lanes):
+                _transpose_tile(k, element, tile_row * lanes, tile_column * lanes, lanes)
+            if (columns if like is None else like) % lanes != 0:
+                for row in k.range("i", lanes):
+                    for position, _ in k.vectors(columns % lanes, lanes):
+                        k.assign(*element(tile_row * lanes + row, columns // lanes * lanes + position))
+    for row in k.range("i", rows, start=done_rows):
+        for position, _ in k.vectors(columns, lanes, like=like):
+            k.assign(*element(row, position))
+
+
+def _transpose_tile(k: KernelBuilder, element: Plane, top: Dim, left: Dim, size: int) -> None:
+    """Computes a square down its columns, where the operands are adjacent, and turns it in registers."""
+    lane = Lane(size)
+    vectors: list[Var] = [k.var("column", element(top + lane, left + column).value, lane) for column in range(size)]
+    distance = size // 2
+    while distance:
+        low = tuple(i + size - distance if i & distance else i for i in range(size))
+        for first in (i for i in range(size) if not i & distance):
+            pair = vectors[first], vectors[first + distance]
+            vectors[first] = k.var("turned", Shuffle(pair[0].dtype, *pair, low), lane)
+            high = tuple(pick + distance for pick in low)
+            vectors[first + distance] = k.var("turned", Shuffle(pair[0].dtype, *pair, high), lane)
+        distance //= 2
+    for row, vector in enumerate(vectors):
+        k.assign(element(top + row, left + lane).destination, vector)
+
+
+def _is_transposing(sample: Element, row: Symbol, column: Symbol) -> bool:
+    """Whether more of the loads are adjacent down a column than along a row."""
+    parts = list(scalar.walk(sample.value))
+    loads = [part for part in parts if isinstance(part, Load)]
+    down, along = (sum(dims.stride_of(load.offset, symbol) == 1 for load in loads) for symbol in (row, column))
+    return down > along and not any(isinstance(part, Reduce) for part in parts)
+
+
+def _operation_count(expr: Expr) -> Dim:
+    parts = list(scalar.walk(expr))
+    return len(parts) + max(
+        (part.extent * _operation_count(part.body) for part in parts if isinstance(part, Reduce)),
+        key=dims.estimate,
+        default=0,
+    )
+
+
+def _merge_axes(shape: Shape, element: Callable[[Shape], Element]) -> list[Shape]:
+    """Groups neighbouring axes that every access treats as one. Two unit axes lead, so that a plane exists."""
+    groups: list[Shape] = [(size,) for size in (1, 1, *shape)]
+    for last in range(len(groups) - 1, 1, -1):
+        if len(groups) == 2:
+            break
+        candidate = [*groups[: last - 1], groups[last - 1] + groups[last], *groups[last + 1 :]]
+        probe = [Symbol("i", dims.product(group)) for group in candidate]
+        parts = scalar.walk(element(_expand(probe, candidate)[2:]).value)
+        is_trivial = 1 in (dims.product(groups[last - 1]), dims.product(groups[last]))
+        if is_trivial or all(
+            dims.stride_of(dim, probe[last - 1]) is not None for part in parts for dim in part.indices()
+        ):
+            groups = candidate
+    return groups
+
+
+def _expand(index: Iterable[Dim], groups: list[Shape]) -> Shape:
+    return tuple(
+        part for position, group in zip(index, groups, strict=True) for part in dims.unflatten(position, group)
+    )

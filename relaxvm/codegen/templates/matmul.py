@@ -1,0 +1,93 @@
+"""Matrix multiplication, as a register-tiled product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from relaxvm import dtypes
+from relaxvm.codegen.target import Target
+from relaxvm.codegen.templates import tiling
+from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.templates.product import Block, Product, emit_product, is_in_memory
+from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.workload import Element, Panels, Workload
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.dims import Dim, Shape, Symbol
+from relaxvm.ir.graph import Node
+from relaxvm.ir.scalar import Expr
+
+
+def choose_tile(node: Node, target: Target, width: Dim | None = None) -> tiling.Tile:
+    *outer, columns = node.output.shape
+    rows = dims.product(outer) if node.inputs[1].rank == 2 else outer[-1]
+    return tiling.choose_tile(target, node.output.dtype, rows, columns, width)
+
+
+def matmul(k: KernelBuilder, workload: Workload) -> None:
+    node = workload.anchor
+    assert node is not None
+    a, b = map(workload.operand, node.inputs)
+    shape, panels = node.output.shape, workload.panels(node.inputs[1])
+    # Batches that share one right operand are just more rows.
+    split = 0 if len(b.shape) == 2 else len(shape) - 2
+
+    def element_of(operand: scalar.Reader, outer: Shape, *position: Dim) -> Expr:
+        return operand[scalar.broadcast_index(outer, shape[:-2], operand.shape[:-2]) + position]
+
+    emit_rows_product(
+        k,
+        workload,
+        choose_tile(node, k.target, panels and panels.shape[-1]),
+        shape[:split],
+        shape[split:-1],
+        a.shape[-1],
+        left=lambda index, step: element_of(a, index[:-1], index[-1], step),
+        right=lambda batch, step, column: element_of(b, batch, step, column) if batch else b[step, column],
+        panels=panels,
+    )
+
+
+def emit_rows_product(
+    k: KernelBuilder,
+    workload: Workload,
+    tile: tiling.Tile,
+    batch_shape: Shape,
+    row_shape: Shape,
+    depth: Dim,
+    *,
+    left: Callable[[Shape, Dim], Expr],
+    right: Callable[[Shape, Dim, Dim], Expr],
+    panels: Panels | None,
+) -> None:
+    """A product of shape [*batch, *rows, columns], from `left(batch and row, step)` and `right(batch, step, column)`."""
+    assert workload.anchor is not None
+    dtype, columns = dtypes.compute_type(workload.anchor.output.dtype), workload.anchor.output.shape[-1]
+    total_rows, row_bytes = dims.product(row_shape), depth * dtypes.ITEM_SIZE[dtype]
+    # An operand that is staged again for each block is as costly as one that does not fit the cache.
+    limit = tiling.rows_per_block(k.target, tile, row_bytes, row_bytes * columns if panels else k.target.l2_bytes)
+    height = tiling.even_block(total_rows, limit, tile.rows)
+    probe = tuple(Symbol("i", size) for size in batch_shape + row_shape)
+    staged = None if is_in_memory(lambda step: left(probe, step), depth) else k.scratch("left", dtype, height * depth)
+
+    def block(position: Shape) -> Block:
+        batch, top = position[:-1], k.let("top", position[-1] * height)
+        rows = k.let("rows", dims.minimum(height, total_rows - top))
+
+        def index(row: Dim) -> Shape:
+            return batch + dims.unflatten(top + row, row_shape)
+
+        def stage() -> None:
+            assert staged is not None
+            fill_plane(k, rows, depth, lambda row, step: Element(staged[row * depth + step], left(index(row), step)))
+
+        return Block(
+            rows,
+            stage if staged else None,
+            lambda row, _, step: staged[row * depth + step] if staged else left(index(row), step),
+            lambda step, column: right(batch, step, column),
+            (lambda panel: panels.start(0, panel)) if panels else None,
+            lambda row, column, total: workload.finish((*index(row), column), total),
+        )
+
+    grid = (*batch_shape, dims.ceildiv(total_rows, height))
+    emit_product(k, Product(dtype, tile, grid, height, {total_rows}, columns, 1, depth, block))

@@ -1,0 +1,204 @@
+"""The register-tiled matrix product behind matmul and convolution.
+
+The right operand comes in panels of [depth, tile width]. The left is read in place, an element at a
+time, in blocks of rows. One item of the parallel loop multiplies one block by one panel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from relaxvm import dtypes
+from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.templates.tiling import Tile, largest_divisor
+from relaxvm.codegen.tir import THREADS, Buffer, Lane, Load, Prefetch
+from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.workload import Element
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.dims import Dim, Shape, Symbol
+from relaxvm.ir.scalar import Expr
+
+_UNROLL = 4
+_LINE_BYTES = 64
+
+
+@dataclass
+class Block:
+    """Some rows of the product."""
+
+    rows: Dim
+    stage: Callable[[], None] | None  # copies the left operand to scratch, once for all of the block's panels
+    left: Callable[[Dim, Dim, Dim], Expr]  # (row, segment, step)
+    right: Callable[[Dim, Dim], Expr]  # (depth, column)
+    packed_panel: Callable[[Dim], Load] | None  # where a panel starts, if `right` was packed at compile time
+    finish: Callable[[Dim, Dim, Expr], Element]  # (row, column, total)
+
+
+@dataclass
+class Product:
+    """The depth is `segments` runs of `run` steps; within a run, the left operand's addresses are evenly spaced."""
+
+    dtype: str
+    tile: Tile
+    grid: Shape  # of blocks
+    max_rows: Dim
+    row_counts: set[Dim]  # the values that a block's `rows` can take
+    columns: Dim
+    segments: int
+    run: Dim
+    block: Callable[[Shape], Block]
+
+
+def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
+    """Whether a run of elements can be read in place, at no more cost than a staged copy."""
+    step = Symbol("step", steps)
+    sample = element(step)
+    return isinstance(sample, Load) and (steps == 1 or dims.stride_of(sample.offset, step) == 1)
+
+
+def emit_product(k: KernelBuilder, product: Product) -> None:
+    tile = product.tile
+    panels = dims.ceildiv(product.columns, tile.width)
+    items = dims.product(product.grid) * panels
+    # When a few items do not divide among the threads, each is cut into as many parts as there are threads.
+    is_uneven = dims.is_less(0, items % THREADS) * dims.is_less(items, 8 * THREADS)
+    parts = 1 if dims.upper(product.max_rows) <= tile.rows else 1 + (THREADS - 1) * is_uneven
+    cycles = items * product.max_rows * (product.segments * product.run + 8) * tile.vectors // 2
+    staged = k.var("staged", scalar.index_value(-1))
+    with k.parallel([*product.grid, panels, parts], cycles) as (*position, panel, part):
+        block = product.block(tuple(position))
+        if block.stage:
+            number = scalar.index_value(dims.flatten(position, product.grid))
+            with k.when(scalar.apply("not", scalar.apply("equal", staged, number))):
+                block.stage()
+                k.assign(staged, number)
+        tiles = k.let("tiles", dims.ceildiv(block.rows, tile.rows))
+        first, end = k.let("first", tiles * part // parts), k.let("end", tiles * (part + 1) // parts)
+        _PanelProduct(k, product, block, panel, tiles).emit(first, end)
+
+
+class _PanelProduct:
+    """One block times one panel."""
+
+    def __init__(self, k: KernelBuilder, product: Product, block: Block, panel: Dim, tiles: Dim) -> None:
+        self.k, self.product, self.block, self.tile = k, product, block, product.tile
+        self.first_column = panel * self.tile.width
+        self.columns = k.let("columns", dims.minimum(self.tile.width, product.columns - self.first_column))
+        if product.columns % self.tile.width == 0:
+            self.columns = self.tile.width
+        self.panel = block.packed_panel(panel) if block.packed_panel else self._stage_panel()
+        self.step_bytes = self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]
+        # A deep panel is taken in slices that stay in cache while every tile of the block passes over them.
+        slice_steps = max(k.target.l2_bytes // 8 // self.step_bytes, 1)
+        self.cuts, self.segments_per_slice = 1, product.segments
+        if isinstance(product.run, int) and product.run:
+            run = largest_divisor(product.run, slice_steps)
+            self.cuts = product.run // run if run > slice_steps // 8 else 1
+            self.segments_per_slice = largest_divisor(
+                product.segments * self.cuts, slice_steps * self.cuts // product.run
+            )
+        self.run = product.run // self.cuts
+        self.slices = product.segments * self.cuts // self.segments_per_slice
+        kept_rows = self.tile.rows if self.slices == 1 else dims.round_up(product.max_rows, self.tile.rows)
+        self.totals = k.scratch("totals", product.dtype, kept_rows * self.tile.width)
+        self.prefetch_stride = k.let("ahead", dims.ceildiv(self.tile.width, tiles)) if block.packed_panel else 0
+
+    def _stage_panel(self) -> Load:
+        k, width, depth = self.k, self.tile.width, self.product.segments * self.product.run
+        panel: Buffer = k.scratch("panel", self.product.dtype, depth * width)
+        if self.columns != width:
+            # Leftovers in the unused columns could be denormal, and so slow.
+            for _ in k.only_if_positive(width - self.columns):
+                for position, _lane in k.vectors(depth * width, self.tile.lanes):
+                    k.assign(panel[position], scalar.identity("add", panel.dtype))
+        fill_plane(
+            k,
+            depth,
+            self.columns,
+            lambda step, column: Element(
+                panel[step * width + column], self.block.right(step, self.first_column + column)
+            ),
+            like=self.product.columns,
+        )
+        return panel[0]
+
+    def emit(self, first_tile: Dim, end_tile: Dim) -> None:
+        k, height = self.k, self.tile.rows
+        leftovers = {count % height for count in self.product.row_counts} - {0}
+        for depth_slice in k.range("slice", self.slices):
+            for number in k.range("tile", end_tile, start=first_tile):
+                top = number * height
+                rows = k.let("rows", dims.minimum(height, self.block.rows - top)) if leftovers else height
+                slot = 0 if self.slices == 1 else top
+                for _ in k.only_if_positive(rows - height + 1):
+                    self._multiply(top, slot, height, depth_slice, prefetch_from=number)
+                for size, skipped, is_needed in _pieces(rows, height, leftovers):
+                    with k.when(is_needed):
+                        self._multiply(top + skipped, slot + skipped, size, depth_slice)
+                for _ in k.only_if_positive(depth_slice - self.slices + 2):
+                    self._finish(top, slot, rows)
+
+    def _multiply(self, top: Dim, slot: Dim, rows: int, depth_slice: Dim, prefetch_from: Dim | None = None) -> None:
+        """The register tile: `rows` rows from `top`, over one slice of the depth, added to `totals` from `slot`."""
+        k, tile, dtype = self.k, self.tile, self.product.dtype
+        lane = Lane(tile.lanes)
+        cells = [(row, vector) for row in range(rows) for vector in range(tile.vectors)]
+        kept = {(row, v): self.totals[(slot + row) * tile.width + v * tile.lanes + lane] for row, v in cells}
+        totals = {cell: k.var("total", scalar.identity("add", dtype), lane) for cell in cells}
+        for _ in k.only_if_positive(depth_slice):
+            for cell in cells:
+                k.assign(totals[cell], kept[cell])
+
+        def accumulate(segment: Dim, step: Dim) -> None:
+            start = self.panel.offset + (segment * self.run + step) * tile.width + lane
+            right = [
+                k.var("right", scalar.cast(self.panel.buffer[start + vector * tile.lanes], dtype), lane)
+                for vector in range(tile.vectors)
+            ]
+            for row in range(rows):
+                element = self.block.left(top + row, segment // self.cuts, segment % self.cuts * self.run + step)
+                left = k.var("left", element, lane)
+                for vector in range(tile.vectors):
+                    k.assign(totals[row, vector], scalar.apply("fma", left, right[vector], totals[row, vector]))
+
+        unroll = 1 if prefetch_from is None else _UNROLL
+        if isinstance(self.run, int) and largest_divisor(self.run, unroll) > 1:
+            unroll = largest_divisor(self.run, unroll)
+        for local in k.range("segment", self.segments_per_slice):
+            segment = depth_slice * self.segments_per_slice + local
+            for outer in k.range("step", self.run // unroll):
+                for inner in range(unroll):
+                    step = outer * unroll + inner
+                    if prefetch_from is not None and inner % max(4 * _LINE_BYTES // self.step_bytes, 1) == 0:
+                        self._prefetch(depth_slice, prefetch_from, local * self.run + step)
+                    accumulate(segment, step)
+            for step in k.range("step", self.run, start=self.run // unroll * unroll):
+                accumulate(segment, step)
+        for cell in cells:
+            k.assign(kept[cell], totals[cell])
+
+    def _prefetch(self, depth_slice: Dim, tile_number: Dim, step: Dim) -> None:
+        """Weights come from main memory, so the block's tiles take turns at fetching the slice that is next."""
+        if self.prefetch_stride != 0:
+            steps = self.segments_per_slice * self.run
+            next_slice = self.panel.offset + (depth_slice + 1) * steps * self.tile.width
+            self.k.add(Prefetch(self.panel.buffer[next_slice + (tile_number * steps + step) * self.prefetch_stride]))
+
+    def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:
+        k, tile = self.k, self.tile
+        unroll = tile.vectors if self.columns == tile.width else 1
+        for row in k.range("row", rows):
+            for column, _ in k.vectors(self.columns, tile.lanes, like=self.product.columns, unroll=unroll):
+                total = self.totals[(slot + row) * tile.width + column]
+                k.assign(*self.block.finish(top + row, self.first_column + column, total))
+
+
+def _pieces(rows: Dim, height: int, leftovers: set[Dim]) -> list[tuple[int, Dim, Expr]]:
+    """The shorter tiles that make up the end of a block: (their rows, the rows before them, when they run)."""
+    if all(isinstance(size, int) for size in leftovers):
+        sizes = sorted(dims.estimate(size) for size in leftovers)
+        return [(size, 0, scalar.apply("equal", scalar.index_value(rows), size)) for size in sizes]
+    rest = rows % height
+    powers = [1 << bit for bit in reversed(range((height - 1).bit_length()))]
+    return [(size, rest // (2 * size) * 2 * size, scalar.index_value(rest // size % 2) > 0) for size in powers]

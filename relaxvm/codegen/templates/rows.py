@@ -1,0 +1,110 @@
+"""Templates that work along the last axis: softmax, layer normalization, reductions and running sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from relaxvm import dtypes
+from relaxvm.codegen.tir import Horizontal, Lane, Var
+from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.workload import Workload
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.axes import permuted
+from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.graph import Node
+from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, reduced_index
+from relaxvm.ir.scalar import Expr
+
+
+class _Row:
+    """One row of the anchor's operand. A scratch copy of it keeps whatever was fused in from being recomputed."""
+
+    def __init__(self, k: KernelBuilder, workload: Workload, index: Shape) -> None:
+        assert workload.anchor is not None
+        self.k, self.workload, self.index = k, workload, index
+        self.attrs = workload.anchor.attrs
+        self.operand = workload.operand(workload.anchor.inputs[0])
+        self.length = self.operand.shape[-1]
+        self.dtype = dtypes.compute_type(self.operand.dtype)
+        self.lanes = k.target.lanes(self.dtype)
+        self.copy = k.scratch("row", self.dtype, self.length)
+
+    def read_and_keep(self, position: Dim) -> Expr:
+        return self.keep(position, self.operand[*self.index, position])
+
+    def keep(self, position: Dim, value: Expr) -> Expr:
+        self.k.assign(self.copy[position], value)
+        return self.copy[position]
+
+    def reduce(self, combiner: str, term: Callable[[Dim], Expr]) -> Var:
+        partial = self.k.var("partial", scalar.identity(combiner, self.dtype), Lane(self.lanes))
+        for position, _ in self.k.vectors(self.length, self.lanes):
+            self.k.assign(partial, scalar.apply(combiner, partial, term(position)))
+        return self.k.var("total", Horizontal(self.dtype, combiner, partial))
+
+    def write(self, value: Callable[[Expr], Expr]) -> None:
+        for position, _ in self.k.vectors(self.length, self.lanes):
+            self.k.assign(*self.workload.finish((*self.index, position), value(self.copy[position])))
+
+
+@contextmanager
+def _each_row(k: KernelBuilder, workload: Workload) -> Iterator[_Row]:
+    assert workload.anchor is not None
+    type = workload.anchor.output.tensor
+    with k.parallel(type.shape[:-1], cycles=type.size) as index:
+        yield _Row(k, workload, index)
+
+
+def softmax(k: KernelBuilder, workload: Workload) -> None:
+    with _each_row(k, workload) as row:
+        peak = row.reduce("maximum", row.read_and_keep)
+        if row.attrs["log"]:
+            total = row.reduce("add", lambda at: scalar.apply("exp", row.copy[at] - peak))
+            log_total = k.var("log_total", scalar.apply("log", total))
+            row.write(lambda x: x - peak - log_total)
+        else:
+            total = row.reduce("add", lambda at: row.keep(at, scalar.apply("exp", row.copy[at] - peak)))
+            scale = k.var("scale", 1 / total)
+            row.write(lambda power: power * scale)
+
+
+def layer_norm(k: KernelBuilder, workload: Workload) -> None:
+    with _each_row(k, workload) as row:
+        mean = k.var("mean", finish_reduction(row.reduce("add", row.read_and_keep), "mean", (row.length,)))
+        squares = row.reduce("add", lambda at: (row.copy[at] - mean) * (row.copy[at] - mean))
+        variance = finish_reduction(squares, "mean", (row.length,))
+        scale = k.var("scale", 1 / scalar.apply("sqrt", variance + row.attrs["epsilon"]))
+        row.write(lambda x: (x - mean) * scale)
+
+
+def cumsum(k: KernelBuilder, workload: Workload) -> None:
+    with _each_row(k, workload) as row:
+        total = k.var("total", scalar.identity("add", row.dtype))
+        for position in k.range("j", row.length):
+            k.assign(total, total + row.operand[*row.index, position])
+            row.keep(position, total)
+        row.write(lambda x: x)
+
+
+def suits_reduction(node: Node) -> bool:
+    """Other reductions have adjacent outputs, which the generic loop vectorizes."""
+    x = node.inputs[0]
+    return x.rank - 1 in node.attrs["axes"] and dims.upper(x.shape[-1]) > 3
+
+
+def reduce(k: KernelBuilder, workload: Workload) -> None:
+    assert workload.anchor is not None
+    x = workload.operand(workload.anchor.inputs[0])
+    method, axes = workload.anchor.attrs["method"], workload.anchor.attrs["axes"]
+    combiner, dtype, extents = COMBINERS[method], dtypes.compute_type(x.dtype), permuted(x.shape, axes)
+    lanes = k.target.lanes(dtype)
+    with k.parallel(workload.anchor.output.shape, cycles=dims.product(x.shape) // 2) as index:
+        partial = k.var("partial", scalar.identity(combiner, dtype), Lane(lanes))
+        for outer in k.grid("r", extents[:-1]):
+            for position, lane in k.vectors(extents[-1], lanes):
+                # Held in a vector even if it is the same in every lane, so that the tail's mask applies.
+                term = k.var("term", x[reduced_index(index, axes, (*outer, position))], lane)
+                k.assign(partial, scalar.apply(combiner, partial, term))
+        total = k.var("total", Horizontal(dtype, combiner, partial))
+        k.assign(*workload.finish(index, finish_reduction(total, method, extents)))

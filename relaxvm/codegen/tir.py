@@ -1,0 +1,132 @@
+"""TIR: loops over flat buffers, with explicit vectors.
+
+Expressions are those of `ir.scalar`, and four more. An expression is a vector when it mentions a
+`Lane`, so indexing any loader or epilogue with a lane vectorizes it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from relaxvm.ir.dims import Dim, Symbol
+from relaxvm.ir.scalar import Expr
+
+
+class Lane(Symbol):
+    """The vector 0, 1, ..., width - 1. A statement that mentions it touches only the first `active` lanes."""
+
+    def __init__(self, width: int, active: Dim | None = None) -> None:
+        self.width = width
+        self.active = width if active is None else active
+        super().__init__("lane", self.active if isinstance(self.active, int) else width)
+
+
+THREADS = Symbol("threads")  # how many threads may share the parallel loop
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    dtype: str
+    size: Dim
+
+    def __getitem__(self, offset: Dim) -> Load:
+        return Load(self.dtype, self, offset)
+
+
+@dataclass(eq=False)
+class Load(Expr):
+    buffer: Buffer
+    offset: Dim
+
+    def indices(self) -> Sequence[Dim]:
+        return (self.offset,)
+
+
+@dataclass(eq=False)
+class Var(Expr):
+    """A register: a scalar, or a vector as wide as `lane`."""
+
+    name: str
+    lane: Lane | None
+
+    def indices(self) -> Sequence[Dim]:
+        return (self.lane,) if self.lane else ()
+
+
+@dataclass(eq=False)
+class Shuffle(Expr):
+    """The lanes `picks` of two vectors laid end to end."""
+
+    first: Var
+    second: Var
+    picks: tuple[int, ...]
+
+    def children(self) -> Sequence[Expr]:
+        return self.first, self.second
+
+
+@dataclass(eq=False)
+class Horizontal(Expr):
+    """A vector's lanes, combined into a scalar."""
+
+    combiner: str
+    vector: Var
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset()
+
+
+@dataclass
+class For:
+    symbol: Symbol
+    start: Dim
+    stop: Dim
+    body: list[Statement]
+    parallel: bool = False
+
+
+@dataclass
+class Let:
+    symbol: Symbol
+    value: Dim
+
+
+@dataclass
+class Assign:
+    destination: Var | Load
+    value: Expr
+
+
+@dataclass
+class If:
+    condition: Expr
+    body: list[Statement]
+
+
+@dataclass
+class Prefetch:
+    """A hint to bring a line into the second-level cache. The address need not be valid."""
+
+    location: Load
+
+
+Statement = For | Let | Assign | If | Prefetch
+
+
+@dataclass
+class Kernel:
+    """Each thread runs the whole body, with its own variables and scratch buffers.
+
+    The body ends with its one parallel loop, whose iterations the threads share out.
+    """
+
+    name: str
+    buffers: list[Buffer]  # the inputs, then the output
+    dims: list[Symbol]
+    scratch: list[Buffer] = field(default_factory=list)
+    body: list[Statement] = field(default_factory=list)
+    cycles: Dim = 0  # a rough cost, which decides whether to wake other threads

@@ -1,0 +1,54 @@
+"""Reading and writing users' files, with errors that name them."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from relaxvm.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+def _as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"expected a file's path, but got {type(path).__name__}")
+    return Path(path)
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[BinaryIO]:
+    try:
+        with _as_path(path).open("rb") as file:
+            yield file
+    except OSError as error:
+        raise Error(f"cannot read '{path}': {error.strerror or error}") from None
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    try:
+        if _as_path(path).exists() and not _as_path(path).is_file():
+            with _as_path(path).open("wb") as file:  # a pipe or a device must not be renamed over
+                yield file
+            return
+        destination = _as_path(path).resolve()
+        partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            with partial.open("xb") as file:
+                yield file
+            partial.replace(destination)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write '{path}': {error.strerror or error}") from None
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())

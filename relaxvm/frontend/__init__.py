@@ -1,0 +1,16 @@
+"""The ONNX importer."""
+
+from relaxvm.frontend import control, elementwise, indexing, linear, normalization, reduction, resize, shapes
+from relaxvm.frontend.importer import import_model
+
+__all__ = [
+    "control",
+    "elementwise",
+    "import_model",
+    "indexing",
+    "linear",
+    "normalization",
+    "reduction",
+    "resize",
+    "shapes",
+]

@@ -1,0 +1,164 @@
+"""Walks an ONNX graph, calling each node's converter."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.inliner
+from onnx import AttributeProto
+
+from relaxvm.errors import Error, Source
+from relaxvm.frontend.model_file import read_model, read_tensor
+from relaxvm.frontend.registry import Converter, dtype_of, find_converter
+from relaxvm.frontend.signature import input_types
+from relaxvm.ir.builder import adopt, as_value, attributed_to, trace_function
+from relaxvm.ir.graph import Module, Value
+
+OLDEST_OPSET = 7
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_NAMES_SHOWN = 5
+
+Scope = ChainMap[str, Value]
+
+
+def import_model(source: Any, shapes: Mapping[str, Sequence[int | str]]) -> Module:
+    model, folder = read_model(source)
+    newest = onnx.defs.onnx_opset_version()
+    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), newest)
+    if not OLDEST_OPSET <= opset <= newest:
+        raise Error(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
+    if model.functions:
+        try:
+            model = onnx.inliner.inline_local_functions(model)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            raise Error(f"cannot inline the model's functions: {error}") from None
+    _check_support(model.graph, opset)
+    inputs = input_types(model.graph, shapes)
+    importer = _Importer(opset, folder)
+    function = trace_function("main", inputs, lambda *args: importer.graph(model.graph, ChainMap(), *args))
+    function.result_names = [output.name for output in model.graph.output]
+    for output, value in zip(model.graph.output, function.body.results, strict=True):
+        if (declared := output.type.tensor_type.elem_type) and dtype_of(declared) != value.dtype:
+            raise Error(f"output '{output.name}' is declared as {dtype_of(declared)}, but is computed as {value.dtype}")
+    return Module([function])
+
+
+def _source(node: onnx.NodeProto) -> Source:
+    """An unnamed node goes by its first output's name."""
+    return Source(str(node.name or next(filter(None, node.output), "")), str(node.op_type))
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                yield from _all_nodes(attribute.g)
+
+
+def _check_support(graph: onnx.GraphProto, opset: int) -> None:
+    unsupported: dict[str, list[str]] = {}
+    for node in _all_nodes(graph):
+        if node.domain not in _STANDARD_DOMAINS:
+            unsupported.setdefault(f"{node.domain}.{node.op_type}", []).append(_source(node).name)
+        elif not find_converter(node.op_type, opset) or not onnx.defs.has(node.op_type, opset):
+            unsupported.setdefault(str(node.op_type), []).append(_source(node).name)
+    if unsupported:
+        lines = [
+            f"  {op_type}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
+            + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+            for op_type, names in sorted(unsupported.items())
+        ]
+        raise Error("\n".join([f"the model uses operators that are not supported (at opset {opset}):", *lines]))
+
+
+@functools.cache
+def _parameters(converter: Converter) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(converter).parameters
+
+
+class _Importer:
+    def __init__(self, opset: int, folder: Path | None) -> None:
+        self.opset, self.folder = opset, folder
+
+    def graph(self, graph: onnx.GraphProto, outer: Scope, *args: Any) -> list[Value]:
+        if graph.sparse_initializer:
+            raise Error(f"the sparse initializer '{graph.sparse_initializer[0].values.name}' is not supported")
+        scope = outer.new_child({tensor.name: adopt(read_tensor(tensor, self.folder)) for tensor in graph.initializer})
+        names = [info.name for info in graph.input if info.name not in scope.maps[0]]
+        if len(names) != len(args):
+            raise Error(f"the graph '{graph.name}' has {len(names)} inputs, but is given {len(args)}")
+        scope.update(zip(names, map(as_value, args), strict=True))
+        for node in graph.node:
+            try:
+                with attributed_to(_source(node)):
+                    self._node(node, scope)
+            except Error as error:
+                raise Error(f"{_source(node)}: {error}") from None
+            except (IndexError, ValueError, ZeroDivisionError) as error:
+                # Converters take ranks and lengths on trust, and an invalid model trips them up.
+                types = ", ".join(str(scope[name].type) for name in node.input if name in scope)
+                raise Error(f"{_source(node)}: its attributes or its inputs ({types}) are not valid") from error
+        return [_find(scope, output.name) for output in graph.output]
+
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
+        converter, schema = find_converter(node.op_type, self.opset), onnx.defs.get_schema(node.op_type, self.opset)
+        assert converter is not None
+        inputs = [_find(scope, name) if name else None for name in node.input]
+        while inputs and inputs[-1] is None and node.op_type != "Loop":
+            inputs.pop()
+        _check_against_schema(node, inputs, schema)
+        attributes = {attribute.name: self._attribute(attribute, scope) for attribute in node.attribute}
+        parameters = _parameters(converter)
+        for name in attributes:
+            if name not in parameters:
+                raise Error(f"the attribute '{name}' is not supported")
+        if "outputs" in parameters:
+            attributes["outputs"] = len(node.output)
+        try:
+            inspect.Signature(list(parameters.values())).bind(*inputs, **attributes)
+        except TypeError as error:
+            raise Error(f"this form of the operator is not supported: {error}") from None
+        returned = converter(*inputs, **attributes)
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        for position, name in enumerate(node.output):
+            if name and position >= len(results):
+                raise Error(f"its output '{name}' is not supported")
+            if name:
+                scope[name] = results[position]
+
+    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
+        if attribute.type == AttributeProto.GRAPH:
+            return functools.partial(self.graph, attribute.g, scope)
+        if attribute.type == AttributeProto.TENSOR:
+            return adopt(read_tensor(attribute.t, self.folder))
+        value = onnx.helper.get_attribute_value(attribute)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _find(scope: Scope, name: str) -> Value:
+    if name not in scope:
+        raise Error(f"'{name}' is not an input, an initializer or an earlier node's output")
+    return scope[name]
+
+
+def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Value | None], schema: Any) -> None:
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise Error(f"it cannot have {len(inputs)} inputs")
+    formals = schema.inputs
+    for position, value in enumerate(inputs):
+        formal = formals[min(position, len(formals) - 1)]
+        if value is None and formal.option != schema.FormalParameterOption.Optional:
+            raise Error(f"its input '{formal.name}' is missing")
+    declared = schema.attributes if node.attribute else {}
+    for attribute in node.attribute:
+        if attribute.name not in declared:
+            raise Error(f"the attribute '{attribute.name}' does not exist at this opset")
+        if attribute.type != int(declared[attribute.name].type):
+            raise Error(f"the attribute '{attribute.name}' must be of type {declared[attribute.name].type.name}")

@@ -1,0 +1,50 @@
+"""Reads an ONNX model and its tensors."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+from relaxvm import files
+from relaxvm.errors import Error
+from relaxvm.frontend.registry import dtype_of
+
+
+def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and the folder that holds its external data."""
+    folder, name = None, "the model"
+    if isinstance(model, str | os.PathLike):
+        folder, name = Path(model).parent, f"'{model}'"
+        with files.reading(model) as file:
+            model = file.read()
+    if isinstance(model, bytes | bytearray | memoryview):
+        if bytes(model[:24]) == b"version https://git-lfs.":
+            raise Error(f"{name} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
+        try:
+            model = onnx.ModelProto.FromString(bytes(model))
+        except DecodeError:
+            raise Error(f"{name} is not an ONNX model, or is truncated or damaged") from None
+    if not isinstance(model, onnx.ModelProto):
+        raise Error(f"cannot compile a {type(model).__name__}; give a path, bytes, an onnx.ModelProto or an ir.Module")
+    if not model.graph.output or not model.opset_import:
+        raise Error(f"{name} is not a whole ONNX model: it has no {'opset' if model.graph.output else 'outputs'}")
+    return model, folder
+
+
+def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
+    try:
+        dtype_of(tensor.data_type)
+        if external_data_helper.uses_external_data(tensor):
+            if folder is None:
+                raise Error("its data is in an external file; compile the model from its path")
+            # Reading fills in the tensor, so a copy keeps the model itself small.
+            tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
+        return np.asarray(numpy_helper.to_array(tensor, str(folder or "")))
+    except (Error, ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
+        raise Error(f"cannot read the tensor '{tensor.name}': {error}") from None

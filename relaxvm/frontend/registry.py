@@ -1,0 +1,73 @@
+"""The table of ONNX operators, and the helpers that their converters share.
+
+A converter's positional parameters are the operator's inputs, and its keyword-only parameters are its
+attributes. Whatever a node has beyond them is refused, so nothing can go unread. A parameter named
+`outputs` receives the node's number of outputs.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import onnx
+
+from relaxvm import dtypes
+from relaxvm.errors import Error
+from relaxvm.ir import ops
+from relaxvm.ir.builder import from_dims
+from relaxvm.ir.dims import Dim
+from relaxvm.ir.graph import Value
+
+Converter = Callable[..., Any]
+C = TypeVar("C", bound=Converter)
+
+OPERATORS: dict[str, dict[int, Converter]] = defaultdict(dict)
+
+
+def onnx_op(name: str, since: int = 1) -> Callable[[C], C]:
+    def register(converter: C) -> C:
+        OPERATORS[name][since] = converter
+        return converter
+
+    return register
+
+
+def find_converter(name: str, opset: int) -> Converter | None:
+    versions = OPERATORS.get(name, {})
+    return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
+def dtype_of(element_type: int) -> str:
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        raise Error(f"the element type {element_type} is unknown")
+    name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name
+    return dtypes.check("string" if name == "object" else name)
+
+
+def fixed_ints(value: Value, what: str) -> list[int]:
+    numbers = ops.read_dims(value)
+    if not all(isinstance(number, int) for number in numbers):
+        raise Error(f"{what} must be known at compile time")
+    return [number for number in numbers if isinstance(number, int)]
+
+
+def as_scalar(value: Value) -> Value:
+    return ops.reshape(value, ())
+
+
+def ints(numbers: Sequence[int] | None) -> Any:
+    """An old operator's attribute, as the input that took its place."""
+    return None if numbers is None else from_dims(numbers, [len(numbers)])
+
+
+def along_axis(vector: Value, axis: int, rank: int) -> Value:
+    """Shaped to broadcast along one axis of a tensor of this rank."""
+    return ops.reshape(vector, [vector.tensor.size] + [1] * (rank - axis - 1))
+
+
+def one_of(what: str, given: Any, choices: dict[Any, Any]) -> Any:
+    if given not in choices:
+        raise Error(f"{what} {given!r} is not supported; it may be {', '.join(map(repr, choices))}")
+    return choices[given]

@@ -1,0 +1,169 @@
+"""Constants, shapes, and operators that rearrange a tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from relaxvm import dtypes
+from relaxvm.errors import Error, format_shape
+from relaxvm.frontend.registry import as_scalar, fixed_ints, ints, one_of, onnx_op
+from relaxvm.ir import dims, ops
+from relaxvm.ir.axes import normalize_axes, normalize_axis
+from relaxvm.ir.builder import as_value, constant, contents, from_dims, require
+from relaxvm.ir.dims import Dim
+from relaxvm.ir.graph import Value
+from relaxvm.ir.primitive import Typing
+
+
+@onnx_op("Constant")
+def constant_node(
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Value:
+    numbers = [(value_float, "float32"), (value_floats, "float32"), (value_int, "int64"), (value_ints, "int64")]
+    (result,) = [constant(*pair) for pair in numbers if pair[0] is not None] + [value] * (value is not None)
+    return result
+
+
+@onnx_op("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
+    return ops.broadcast(as_value(0, "float32") if value is None else as_scalar(value), ops.read_dims(shape))
+
+
+@onnx_op("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype = start.dtype
+    if dtype in dtypes.INTEGERS:
+        (first,), (end,), (step,) = map(ops.read_dims, (start, limit, delta))
+        if step == 0:
+            raise Error("the step cannot be zero")
+        sign = 1 - 2 * dims.is_less(step, 0)
+        count = dims.ceildiv((end - first) * sign, dims.maximum(step, -step))
+    start, limit, delta = (ops.cast(as_scalar(x), dtypes.compute_type(dtype)) for x in (start, limit, delta))
+    if dtype in dtypes.FLOATS:
+        (count,) = ops.read_dims(
+            ops.cast(ops.ceil(ops.cast(limit - start, "float64") / ops.cast(delta, "float64")), "int64")
+        )
+    return ops.cast(start + ops.cast(ops.iota(dims.maximum(count, 0)), start.dtype) * delta, dtype)
+
+
+@onnx_op("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return from_dims(x.shape[start:end], [len(x.shape[start:end])])
+
+
+@onnx_op("Size")
+def size_of(x: Value) -> Value:
+    return from_dims([x.tensor.size], [])
+
+
+@onnx_op("Reshape", since=5)
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    known = contents(shape)
+    sizes: list[Dim] = [] if known is None else list(known.flat)
+    if known is None or any(not isinstance(size, int) and dims.lower(size) < 0 for size in sizes):
+        return ops.reshape(x, ops.resolve_shape(shape, x.shape, zero_copies=not allowzero))
+    return ops.reshape(x, [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)])
+
+
+@onnx_op("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    split = axis if axis == x.rank else normalize_axis(axis, x.rank)
+    return ops.reshape(x, [dims.product(x.shape[:split]), dims.product(x.shape[split:])])
+
+
+@onnx_op("Squeeze", since=13)
+def squeeze(x: Value, axes: Value | None = None) -> Value:
+    if axes is not None and axes.tensor.size != 0:
+        return ops.squeeze(x, fixed_ints(axes, "the axes"))
+    # The result's rank is fixed now, so a dynamic size must not turn out to be 1.
+    typing = Typing()
+    for size in x.shape:
+        if not isinstance(size, int):
+            message = "a dynamic size of 1 in {} would change the result's rank; give the axes, or pin the shape"
+            typing.at_most(1, dims.maximum(size - 1, 1 - size), message, x.shape)
+    require(typing.conditions)
+    return ops.reshape(x, [size for size in x.shape if size != 1])
+
+
+onnx_op("Squeeze")(lambda x, *, axes=None: squeeze(x, ints(axes)))
+onnx_op("Unsqueeze")(lambda x, *, axes: ops.unsqueeze(x, axes))
+onnx_op("Unsqueeze", since=13)(lambda x, axes: ops.unsqueeze(x, fixed_ints(axes, "the axes")))
+onnx_op("Transpose")(lambda x, *, perm=None: ops.transpose(x, range(x.rank)[::-1] if perm is None else perm))
+onnx_op("Expand")(lambda x, shape: ops.broadcast(x, ops.read_dims(shape)))
+onnx_op("Concat")(lambda *parts, axis: ops.concat(parts, axis))
+
+
+@onnx_op("Tile", since=6)
+def tile(x: Value, repeats: Value) -> Value:
+    pairs = list(zip(ops.read_dims(repeats), x.shape, strict=True))
+    copies = ops.broadcast(ops.unsqueeze(x, range(0, 2 * x.rank, 2)), [size for pair in pairs for size in pair])
+    return ops.reshape(copies, [dims.maximum(count, 0) * size for count, size in pairs])
+
+
+@onnx_op("Split", since=13)
+def split(x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int) -> Any:
+    total = x.shape[normalize_axis(axis, x.rank)]
+    lengths: Sequence[Dim]
+    if sizes is not None:
+        lengths = ops.read_dims(sizes)
+    elif num_outputs is None:
+        lengths = [total // outputs] * outputs
+    else:
+        length = dims.ceildiv(total, num_outputs)
+        lengths = [length] * (num_outputs - 1) + [total - length * (num_outputs - 1)]
+    typing, details = Typing(), ("cannot split an axis of size {} into {}", total, tuple(lengths))
+    typing.equal(len(lengths), outputs, *details)
+    typing.equal(sum(lengths), total, *details)
+    for length in lengths:
+        typing.at_most(0, length, *details)
+    require(typing.conditions)
+    return [ops.slice_axis(x, axis, *bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+
+
+onnx_op("Split")(
+    lambda x, *, axis=0, split=None, outputs, _split=split: _split(x, ints(split), axis=axis, outputs=outputs)
+)
+
+
+@onnx_op("Pad", since=11)
+def pad(
+    x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
+) -> Value:
+    sizes = ops.read_dims(pads)
+    chosen = normalize_axes(None if axes is None else fixed_ints(axes, "the axes"), x.rank)
+    if len(sizes) != 2 * len(chosen):
+        raise Error(f"{len(chosen)} axes cannot be padded by {format_shape(sizes)}")
+    pairs = dict(zip(chosen, zip(sizes, sizes[len(chosen) :], strict=False), strict=True))
+    value = 0 if fill is None or fill.tensor.size == 0 else as_scalar(fill)
+    return ops.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, value)
+
+
+onnx_op("Pad", since=2)(
+    lambda x, *, pads, mode="constant", value=0.0: pad(x, ints(pads), ops.cast(value, x.dtype), mode=mode)
+)
+
+
+@onnx_op("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    depth, block = channels // blocksize**2, (blocksize, blocksize)
+    middle, perm = one_of(
+        "the mode", mode, {"DCR": ((*block, depth), (3, 4, 1, 5, 2)), "CRD": ((depth, *block), (1, 4, 2, 5, 3))}
+    )
+    moved = ops.transpose(ops.reshape(x, (batch, *middle, height, width)), (0, *perm))
+    return ops.reshape(moved, (batch, depth, height * blocksize, width * blocksize))
+
+
+@onnx_op("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int) -> Value:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    moved = ops.transpose(ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize)), (0, 3, 5, 1, 2, 4))
+    return ops.reshape(moved, (batch, channels * blocksize**2, rows, columns))

@@ -1,0 +1,58 @@
+"""The one place that normalizes axes and slice bounds."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from relaxvm.errors import Error
+from relaxvm.ir import dims
+from relaxvm.ir.dims import Dim
+
+T = TypeVar("T")
+
+_BEYOND_ANY_SIZE = 2**62
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Error(f"axis {axis} is outside a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+def normalize_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
+    """Axes counted from the front, in the order given. None means all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    given = list(axes) if isinstance(axes, Iterable) else [axes]
+    result = tuple(normalize_axis(axis, rank) for axis in given)
+    if len(set(result)) < len(result):
+        raise Error(f"the axes {given} name one axis twice")
+    return result
+
+
+def slice_range(size: Dim, start: Dim, stop: Dim, step: int) -> tuple[Dim, Dim]:
+    """The first position and the length of a slice. Negative bounds wrap, and all are clamped."""
+    if step == 0:
+        raise Error("a slice's step cannot be zero")
+
+    def resolve(bound: Dim, low: Dim, high: Dim) -> Dim:
+        if isinstance(bound, int) and abs(bound) >= _BEYOND_ANY_SIZE:
+            return high if bound > 0 else dims.minimum(low, high)
+        return dims.clamp(bound + size * dims.is_less(bound, 0), low, high)
+
+    if step > 0:
+        first, end = resolve(start, 0, size), resolve(stop, 0, size)
+        return first, dims.ceildiv(dims.maximum(end - first, 0), step)
+    first, end = resolve(start, 0, size - 1), resolve(stop, -1, size - 1)
+    return first, dims.ceildiv(dims.maximum(first - end, 0), -step)
+
+
+def permuted(items: Sequence[T], perm: Sequence[int]) -> tuple[T, ...]:
+    return tuple(items[axis] for axis in perm)
+
+
+def inverse(perm: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])

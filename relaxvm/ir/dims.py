@@ -1,0 +1,435 @@
+"""Symbolic integers, for shapes and indices alike.
+
+A `Dim` is an int or a polynomial over symbols and a few opaque functions (floordiv, mod, min, max,
+broadcast). Every operation returns a normal form, so `==` is a sound test of equality.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+Dim: TypeAlias = "int | Symbolic"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "dict[Monomial, int]"
+
+_creation_order = itertools.count()
+
+
+class Symbolic:
+    """An integer that is known only at run time."""
+
+    key: tuple[Any, ...]  # identifies the expression, and sorts the same way in every build
+    symbols: frozenset[Symbol]
+    bounds: tuple[float, float]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Symbolic) and self.key == other.key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return format_dim(self)
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Symbolic):
+            return NotImplemented
+        return _normalize(_add_terms(terms(self), terms(other)))
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Symbolic):
+            return NotImplemented
+        return _normalize(_multiply_terms(terms(self), terms(other)))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return mod(self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return mod(other, self)
+
+
+class Atom(Symbolic):
+    """A factor of a polynomial's term."""
+
+
+class Symbol(Atom):
+    """A variable with `0 <= value < limit`, unless it is `signed`. Its name is only a label."""
+
+    def __init__(self, name: str, limit: Dim | None = None, *, signed: bool = False) -> None:
+        self.name = name
+        self.limit = limit
+        self.order = next(_creation_order)
+        self.key = (0, self.order)
+        self.symbols = frozenset([self])
+        self.bounds = (-math.inf if signed else 0, math.inf if limit is None else max(upper(limit) - 1, 0))
+
+
+class Apply(Atom):
+    """A function of dimensions that polynomials cannot express."""
+
+    def __init__(self, function: str, args: Shape, bounds: tuple[float, float]) -> None:
+        self.function = function
+        self.args = args
+        self.key = (1, function, tuple(_key(arg) for arg in args))
+        self.symbols = symbols_of(args)
+        self.bounds = bounds
+
+
+class Polynomial(Symbolic):
+    def __init__(self, unsorted: Terms) -> None:
+        keyed = sorted((tuple(atom.key for atom in monomial), monomial) for monomial in unsorted)
+        self.terms = {monomial: unsorted[monomial] for _, monomial in keyed}
+        self.key = (2, tuple((key, unsorted[monomial]) for key, monomial in keyed))
+        self.symbols = symbols_of(atom for monomial in unsorted for atom in monomial)
+        ranges = [_term_bounds(monomial, factor) for monomial, factor in unsorted.items()]
+        self.bounds = (sum(low for low, _ in ranges), sum(high for _, high in ranges))
+
+
+def terms(dim: Dim) -> Terms:
+    if isinstance(dim, Polynomial):
+        return dim.terms
+    if isinstance(dim, Atom):
+        return {(dim,): 1}
+    assert isinstance(dim, int), f"{dim!r} is not a dimension"
+    return {(): dim} if dim else {}
+
+
+def lower(dim: Dim) -> float:
+    return dim if isinstance(dim, int) else dim.bounds[0]
+
+
+def upper(dim: Dim) -> float:
+    return dim if isinstance(dim, int) else dim.bounds[1]
+
+
+def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
+    return frozenset().union(*(dim.symbols for dim in dims if not isinstance(dim, int)))
+
+
+def in_order(symbols: Iterable[Symbol]) -> list[Symbol]:
+    return sorted(symbols, key=lambda symbol: symbol.order)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` provably holds. False means "not known"."""
+    return _never_negative(b - a, depth=3)
+
+
+def floordiv(a: Dim, b: Dim) -> Dim:
+    """`a // b`, where division by zero gives zero."""
+    return _divide(a, b)[0]
+
+
+def mod(a: Dim, b: Dim) -> Dim:
+    return _divide(a, b)[1]
+
+
+def ceildiv(a: Dim, b: Dim) -> Dim:
+    return floordiv(a + b - 1, b)
+
+
+def round_up(a: Dim, multiple: Dim) -> Dim:
+    return ceildiv(a, multiple) * multiple
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if at_most(a, b):
+        return a
+    if at_most(b, a):
+        return b
+    return Apply("min", _sorted((a, b)), (min(lower(a), lower(b)), min(upper(a), upper(b))))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if at_most(b, a):
+        return a
+    if at_most(a, b):
+        return b
+    return Apply("max", _sorted((a, b)), (max(lower(a), lower(b)), max(upper(a), upper(b))))
+
+
+def clamp(value: Dim, low: Dim, high: Dim) -> Dim:
+    return minimum(maximum(value, low), high)
+
+
+def is_less(a: Dim, b: Dim) -> Dim:
+    """1 where `a < b`, otherwise 0."""
+    return clamp(b - a, 0, 1)
+
+
+def broadcast(*sizes: Dim) -> Dim:
+    """The size that is not 1, among sizes that are checked elsewhere to broadcast together."""
+    distinct: set[Dim] = set()
+    for size in sizes:
+        distinct.update(size.args if isinstance(size, Apply) and size.function == "broadcast" else [size])
+    args = _sorted(distinct - {1})
+    if len(args) <= 1 or isinstance(args[0], int):
+        return args[0] if args else 1
+    # min(n, 512) is 1 only where n is, so n decides. Position tables are sliced this way.
+    args = tuple(arg for arg in args if not _is_capped_copy(arg, args))
+    return args[0] if len(args) == 1 else Apply("broadcast", args, (0, max(upper(arg) for arg in args)))
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if isinstance(dim, int) or not any(symbol in values for symbol in dim.symbols):
+        return dim
+    if isinstance(dim, Symbol):
+        return values[dim]
+    if isinstance(dim, Apply):
+        return _FUNCTIONS[dim.function](*(substitute(arg, values) for arg in dim.args))
+    return sum(
+        factor * product(substitute(atom, values) for atom in monomial) for monomial, factor in terms(dim).items()
+    )
+
+
+def estimate(dim: Dim, typical: int = 64) -> int:
+    """A plausible value, for heuristics only."""
+    value = substitute(dim, dict.fromkeys(symbols_of([dim]), typical))
+    assert isinstance(value, int)
+    return value
+
+
+def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
+    """How much `dim` grows with each step of `symbol`, or None if it is not linear in it."""
+    stride: Terms = {}
+    for monomial, factor in terms(dim).items():
+        varying = [atom for atom in monomial if symbol in atom.symbols]
+        if varying == [symbol]:
+            stride[tuple(atom for atom in monomial if atom is not symbol)] = factor
+        elif varying:
+            return None
+    return _normalize(stride)
+
+
+def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """The row-major offset of an element."""
+    offset: Dim = 0
+    for position, size in zip(index, shape, strict=True):
+        offset = offset * size + position
+    return offset
+
+
+def unflatten(offset: Dim, shape: Sequence[Dim]) -> Shape:
+    """The index of the element at a row-major offset."""
+    index = []
+    for size in reversed(shape[1:]):
+        offset, position = _divide(offset, size)
+        index.append(position)
+    return (0 if shape[0] == 1 else offset, *reversed(index)) if shape else ()
+
+
+def format_dim(dim: Dim, names: Mapping[Symbol, str] | None = None) -> str:
+    def operand(arg: Dim) -> str:
+        text = format_dim(arg, names)
+        is_infix = isinstance(arg, Polynomial) or (isinstance(arg, Apply) and arg.function in _INFIX)
+        return f"({text})" if is_infix else text
+
+    if isinstance(dim, Symbol):
+        return dim.name if names is None else names[dim]
+    if isinstance(dim, Apply):
+        if dim.function in _INFIX:
+            return _INFIX[dim.function].join(operand(arg) for arg in dim.args)
+        return f"{dim.function}({', '.join(format_dim(arg, names) for arg in dim.args)})"
+    text = ""
+    for monomial, factor in sorted(terms(dim).items(), key=lambda term: not term[0]):
+        factors = [operand(atom) for atom in monomial] + [str(abs(factor))] * (abs(factor) != 1 or not monomial)
+        text += ((" - " if factor < 0 else " + ") if text else "-" * (factor < 0)) + "*".join(factors)
+    return text or "0"
+
+
+_INFIX = {"floordiv": " // ", "mod": " % "}
+_FUNCTIONS: dict[str, Any] = {"floordiv": floordiv, "mod": mod, "min": minimum, "max": maximum, "broadcast": broadcast}
+
+
+def _key(dim: Dim) -> tuple[Any, ...]:
+    return (-1, dim) if isinstance(dim, int) else dim.key
+
+
+def _sorted(dims: Iterable[Dim]) -> Shape:
+    return tuple(sorted(dims, key=_key))
+
+
+def _is_capped_copy(dim: Dim, others: Shape) -> bool:
+    if not (isinstance(dim, Apply) and dim.function == "min"):
+        return False
+    cap, original = dim.args
+    return lower(cap) > 1 and original in others
+
+
+def _add_terms(a: Terms, b: Terms) -> Terms:
+    total = dict(a)
+    for monomial, factor in b.items():
+        total[monomial] = total.get(monomial, 0) + factor
+    return {monomial: factor for monomial, factor in total.items() if factor}
+
+
+def _multiply_terms(a: Terms, b: Terms) -> Terms:
+    total: Terms = {}
+    for (left, left_factor), (right, right_factor) in itertools.product(a.items(), b.items()):
+        monomial = tuple(sorted(left + right, key=_key)) if left and right else left + right
+        total[monomial] = total.get(monomial, 0) + left_factor * right_factor
+    return {monomial: factor for monomial, factor in total.items() if factor}
+
+
+def _term_bounds(monomial: Monomial, factor: int) -> tuple[float, float]:
+    low: float = factor
+    high: float = factor
+    for atom in monomial:
+        corners = [a * b if a and b else 0 for a in (low, high) for b in atom.bounds]
+        low, high = min(corners), max(corners)
+    return low, high
+
+
+def _normalize(polynomial: Terms) -> Dim:
+    polynomial = _rejoin_remainders(polynomial)
+    if not polynomial:
+        return 0
+    if len(polynomial) == 1:
+        ((monomial, factor),) = polynomial.items()
+        if not monomial:
+            return factor
+        if factor == 1 and len(monomial) == 1:
+            return monomial[0]
+    return Polynomial(polynomial)
+
+
+def _divisions(polynomial: Terms) -> list[Apply]:
+    return [atom for monomial in polynomial for atom in monomial if isinstance(atom, Apply) and atom.function in _INFIX]
+
+
+def _rejoin_remainders(polynomial: Terms) -> Terms:
+    """Turns `b*(a//b) + a%b` back into `a`, so that an unflattened index flattens to what it was."""
+    divisions = _divisions(polynomial)
+    if len(divisions) < 2:
+        return polynomial
+    for atom in dict.fromkeys(divisions):
+        if atom.function == "mod":
+            a, b = atom.args
+            spelled_out = _add_terms(terms(a), _multiply_terms(terms(-b), terms(floordiv(a, b))))
+            candidate = _replace_atom(polynomial, atom, spelled_out)
+            if len(_divisions(candidate)) < len(divisions):
+                return _rejoin_remainders(candidate)
+    return polynomial
+
+
+def _replace_atom(polynomial: Terms, atom: Atom, replacement: Terms) -> Terms:
+    result: Terms = {}
+    for monomial, factor in polynomial.items():
+        rest = _without(monomial, (atom,))
+        term = {monomial: factor} if rest is None else _multiply_terms({rest: factor}, replacement)
+        result = _add_terms(result, term)
+    return result
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in factors:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _never_negative(dim: Dim, depth: int) -> bool:
+    if lower(dim) >= 0:
+        return True
+    if depth == 0 or upper(dim) < 0:
+        return False
+    for monomial, factor in terms(dim).items():
+        for atom in monomial:
+            rest = _without(monomial, (atom,)) or ()
+            if any(lower(other) < 0 for other in rest):
+                continue
+            for bound in _symbolic_bounds(atom, from_above=factor < 0):
+                if _never_negative(dim + factor * product(rest) * (bound - atom), depth - 1):
+                    return True
+    return False
+
+
+def _symbolic_bounds(atom: Atom, from_above: bool) -> Iterator[Dim]:
+    if isinstance(atom, Symbol) and from_above and isinstance(atom.limit, Symbolic):
+        yield atom.limit - 1
+    elif isinstance(atom, Apply):
+        if atom.function == ("min" if from_above else "max"):
+            yield from atom.args
+        elif from_above and atom.function == "floordiv" and lower(atom.args[0]) >= 0 and lower(atom.args[1]) >= 0:
+            yield atom.args[0]
+
+
+def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    if b == 0:
+        return 0, a
+    if isinstance(a, int) and isinstance(b, int):
+        return divmod(a, b)
+    if upper(b) < 0:
+        quotient, remainder = _divide(-a, -b)
+        return quotient, -remainder
+    whole, rest = _split_multiples(a, b)
+    if rest == 0 or (lower(rest) >= 0 and at_most(rest + 1, b)):
+        return whole, rest
+    if not isinstance(b, int):
+        natural = lower(a) >= 0 and lower(b) >= 0
+        bounds = (0, upper(a)) if natural else (-math.inf, math.inf)
+        return Apply("floordiv", (a, b), bounds), Apply("mod", (a, b), bounds)
+    # With 0 <= low < g, (g*high + low) // (g*n) is high // n: a vector's lanes stay in one row.
+    for common in sorted({math.gcd(b, factor) for factor in terms(rest).values()} - {1}, reverse=True):
+        high, low = _split_multiples(rest, common)
+        if lower(low) >= 0 and upper(low) < common:
+            quotient, remainder = _divide(high, b // common)
+            return whole + quotient, remainder * common + low
+    return whole + _quotient(rest, b), Apply("mod", (rest, b), (0, b - 1))
+
+
+def _quotient(a: Dim, b: int) -> Dim:
+    constant = terms(a).get((), 0)
+    inner = a - constant
+    if isinstance(inner, Apply) and inner.function == "floordiv" and isinstance(inner.args[1], int):
+        return floordiv(inner.args[0] + constant * inner.args[1], inner.args[1] * b)
+    low, high = (bound if math.isinf(bound) else bound // b for bound in (lower(a), upper(a)))
+    return int(low) if low == high else Apply("floordiv", (a, b), (low, high))
+
+
+def _split_multiples(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Some `whole` and `rest` with `a == whole*b + rest`."""
+    leading, divisor = max(terms(b).items(), key=lambda term: len(term[0]))
+    multiples: Terms = {}
+    for monomial, factor in terms(a).items():
+        cofactor = _without(monomial, leading)
+        if cofactor is not None and (factor % divisor == 0 or not monomial) and factor // divisor:
+            multiples[cofactor] = factor // divisor
+    whole = _normalize(multiples)
+    return whole, a - whole * b

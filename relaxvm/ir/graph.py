@@ -1,0 +1,167 @@
+"""The graph IR: values, nodes, regions, functions and modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from relaxvm.errors import Error, Source
+from relaxvm.ir.dims import Shape, Symbol
+from relaxvm.ir.primitive import Primitive
+from relaxvm.ir.types import Signature, TensorType, Type, symbols_in
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
+    def method(*operands: Any) -> Value:
+        from relaxvm.ir import ops  # the operators are themselves built from values
+
+        result: Value = getattr(ops, name)(*(reversed(operands) if reflected else operands))
+        return result
+
+    return method
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A parameter, a node's result or a constant. It is identified by identity; `name` is a label."""
+
+    type: Type
+    name: str = ""
+    node: Node | None = None
+    data: np.ndarray | None = None  # a constant's read-only contents
+
+    @property
+    def tensor(self) -> TensorType:
+        if not isinstance(self.type, TensorType):
+            raise Error(f"expected a tensor, but got {self.type}")
+        return self.type
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def rank(self) -> int:
+        return self.tensor.rank
+
+    def producer(self, op: Primitive) -> Node | None:
+        """The node that computes this value, if it applies `op`."""
+        return self.node if self.node is not None and self.node.op is op else None
+
+    def __repr__(self) -> str:
+        return f"Value({self.type})"
+
+    def __bool__(self) -> bool:
+        raise Error("a graph value has no truth value while the graph is being built; use ir.if_else or ir.where")
+
+    __array_ufunc__ = None  # makes `array + value` defer to __radd__
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("absolute"), _operator("logical_not")
+    __pow__ = _operator("power")
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Primitive
+    inputs: list[Value]
+    attrs: dict[str, Any]
+    outputs: list[Value] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
+    defines: tuple[Symbol, ...] = ()  # sizes that are known only once this node has run
+    sources: tuple[Source, ...] = ()
+
+    @property
+    def output(self) -> Value:
+        (value,) = self.outputs
+        return value
+
+    def uses(self) -> list[Value]:
+        """The inputs, then the outer values that the regions capture."""
+        return [*self.inputs, *(value for region in self.regions for value in region.captures())]
+
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols that must be known before this node can run."""
+        own = symbols_in([*self.attrs.values(), *(value.type for value in (*self.inputs, *self.outputs))])
+        return own.union(*(region.free_symbols() for region in self.regions)).difference(self.defines)
+
+
+@dataclass(eq=False, repr=False)
+class Region:
+    """Nodes in execution order. They may use the values and symbols of the regions around them."""
+
+    params: list[Value]
+    nodes: list[Node]
+    results: list[Value]
+    defines: tuple[Symbol, ...] = ()
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.walk()
+
+    def captures(self) -> list[Value]:
+        own = {*self.params, *(value for node in self.nodes for value in node.outputs)}
+        used = [*(value for node in self.nodes for value in node.uses()), *self.results]
+        return [value for value in dict.fromkeys(used) if value not in own]
+
+    def free_symbols(self) -> frozenset[Symbol]:
+        used = symbols_in([value.type for value in self.results]).union(*(node.symbols() for node in self.nodes))
+        return used.difference(self.defines, *(node.defines for node in self.nodes))
+
+
+@dataclass(eq=False, repr=False)
+class Function:
+    name: str
+    body: Region
+    result_names: list[str]
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(*(tuple(value.tensor for value in part) for part in (self.body.params, self.body.results)))
+
+
+class Module:
+    """Functions by name. `vm.run` calls the one named `main`."""
+
+    def __init__(self, functions: Sequence[Function] = ()) -> None:
+        self.functions = {function.name: function for function in functions}
+
+    def function(self, /, **inputs: tuple[Any, Sequence[int | str]]) -> Callable[[Callable[..., Any]], Function]:
+        """A decorator that traces a Python function into this module.
+
+        Each keyword names an input and gives its `(dtype, shape)`; a string in a shape is a dynamic
+        dimension. The function returns a value, a tuple of values, or a dict that names them.
+        """
+        from relaxvm.ir.builder import trace_function
+
+        def define(body: Callable[..., Any]) -> Function:
+            if body.__name__ in self.functions:
+                raise Error(f"the module already has a function named '{body.__name__}'")
+            function = self.functions[body.__name__] = trace_function(body.__name__, inputs, body)
+            return function
+
+        return define
+
+    def __str__(self) -> str:
+        from relaxvm.ir.printer import format_module
+
+        return format_module(self)
+
+
+def merge_sources(*groups: Sequence[Source]) -> tuple[Source, ...]:
+    return tuple(dict.fromkeys(source for group in groups for source in group))

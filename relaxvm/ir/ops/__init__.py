@@ -1,0 +1,8 @@
+"""The primitives (in capitals) and the operator functions that emit them."""
+
+from relaxvm.ir.ops.control import *
+from relaxvm.ir.ops.elementwise import *
+from relaxvm.ir.ops.indexing import *
+from relaxvm.ir.ops.linear import *
+from relaxvm.ir.ops.movement import *
+from relaxvm.ir.ops.reduction import *

@@ -1,0 +1,211 @@
+"""What the VM does itself: branches, loops, calls, tuples, and sizes that come from data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from relaxvm import dtypes
+from relaxvm.errors import Error
+from relaxvm.ir import dims
+from relaxvm.ir.builder import as_value, contents, emit_node, trace_region
+from relaxvm.ir.dims import Dim, Shape, Symbol
+from relaxvm.ir.graph import Function, Region, Value
+from relaxvm.ir.primitive import Kind, Primitive, Typing
+from relaxvm.ir.types import ClosureType, Signature, TensorType, TupleType, Type, symbols_in
+
+_NO_LIMIT = 2**63 - 1
+
+
+def _bare(values: Sequence[Value]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _check_single(typing: Typing, what: str, type: Type, allowed: Sequence[str]) -> None:
+    if not isinstance(type, TensorType) or type.dtype not in allowed:
+        raise Error(f"{what} must be a tensor of type {' or '.join(allowed)}, not {type}")
+    typing.equal(type.size, 1, f"{what} must have one element, but has shape {{}}", type.shape)
+
+
+def _local_symbols(region: Region) -> set[Symbol]:
+    return {*region.defines, *(symbol for node in region.nodes for symbol in node.defines)}
+
+
+def _join(a: Type, b: Type, local: set[Symbol], fresh: Callable[[], Symbol]) -> Type:
+    """A type that covers both, and mentions no local symbol."""
+    if isinstance(a, TensorType) and isinstance(b, TensorType) and (a.dtype, a.rank) == (b.dtype, b.rank):
+        pairs = zip(a.shape, b.shape, strict=True)
+        return TensorType(a.dtype, tuple(x if x == y and not symbols_in(x) & local else fresh() for x, y in pairs))
+    if isinstance(a, TupleType) and isinstance(b, TupleType) and len(a.fields) == len(b.fields):
+        return TupleType(tuple(_join(x, y, local, fresh) for x, y in zip(a.fields, b.fields, strict=True)))
+    if a == b and not symbols_in(a) & local:
+        return a
+    raise Error(f"a value cannot be {a} on one path and {b} on another")
+
+
+def _infer_if(typing: Typing, condition: Type, then: Region, otherwise: Region) -> list[Type]:
+    _check_single(typing, "a condition", condition, ["bool"])
+    if len(then.results) != len(otherwise.results):
+        raise Error(f"one branch returns {len(then.results)} values and the other {len(otherwise.results)}")
+    local = _local_symbols(then) | _local_symbols(otherwise)
+    pairs = zip(then.results, otherwise.results, strict=True)
+    return [_join(a.type, b.type, local, lambda: typing.fresh("size")) for a, b in pairs]
+
+
+IF = Primitive("if", Kind.VM, _infer_if)
+
+
+def if_else(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """Runs one of two branches. A size on which they differ becomes dynamic."""
+    condition = as_value(condition)
+    if condition.data is not None and condition.data.size == 1:
+        returned = (then if condition.data.item() else otherwise)()
+        return _bare([as_value(item) for item in (returned if isinstance(returned, tuple | list) else [returned])])
+    return _bare(emit_node(IF, [condition], [trace_region(then), trace_region(otherwise)]).outputs)
+
+
+def _infer_loop(typing: Typing, trips: Type, condition: Type, *rest: Any) -> list[Type]:
+    *initial, body = rest
+    _check_single(typing, "a trip count", trips, ["int32", "int64"])
+    _check_single(typing, "a condition", condition, ["bool"])
+    _check_single(Typing(), "a condition", body.results[0].type, ["bool"])
+    local = _local_symbols(body)
+
+    def outside(type: Type) -> Type:
+        return _join(type, type, local, lambda: typing.fresh("size"))
+
+    state = [outside(param.type) for param in body.params]
+    collected = [outside(value.tensor) for value in body.results[1 + len(initial) :]]
+    count = typing.fresh("trips")
+    return [*state, *(TensorType(item.dtype, (count, *item.shape)) for item in collected)]  # type: ignore[union-attr]
+
+
+# The body's first symbol counts the iterations. Its results are (go on, *state, *collected).
+LOOP = Primitive("loop", Kind.VM, _infer_loop)
+
+
+def loop(body: Callable[..., Any], state: Sequence[Any], *, trips: Any = None, condition: Any = True) -> Any:
+    """Repeats `body(iteration, *state)` at most `trips` times, and for as long as the condition holds.
+
+    The body returns `(condition, *new state, *collected)`. The loop returns the final state, then
+    each collected value stacked along a new first axis. A size that changes becomes dynamic.
+    """
+    initial = [as_value(value) for value in state]
+    types = [value.type for value in initial]
+    iteration = Symbol("iteration")
+    varying: list[Symbol] = []
+
+    def fresh() -> Symbol:
+        varying.append(Symbol("size"))
+        return varying[-1]
+
+    while True:
+        params = [Value(type) for type in types]
+        region = trace_region(lambda *args: body(iteration, *args), params, [iteration, *varying])
+        if len(region.results) <= len(types):
+            raise Error(f"a loop's body must return a condition and {len(types)} values of state")
+        # Trace again until no further size turns out to change.
+        known, local = len(varying), set(varying)
+        varying.clear()
+        types = [_join(type, new.type, local, fresh) for type, new in zip(types, region.results[1:], strict=False)]
+        if len(varying) == known:
+            break
+    inputs = [as_value(_NO_LIMIT if trips is None else trips, "int64"), as_value(condition), *initial]
+    return _bare(emit_node(LOOP, inputs, [region]).outputs)
+
+
+def _result_types(typing: Typing, signature: Signature, args: Sequence[Type]) -> list[Type]:
+    if len(args) != len(signature.params):
+        raise Error(f"the function takes {len(signature.params)} arguments, not {len(args)}")
+    bound: dict[Symbol, Dim] = {}
+    for param, arg in zip(signature.params, args, strict=True):
+        if not isinstance(arg, TensorType) or (arg.dtype, arg.rank) != (param.dtype, param.rank):
+            raise Error(f"cannot pass {arg} for a parameter of type {param}")
+        for size, given in zip(param.shape, arg.shape, strict=True):
+            if isinstance(size, Symbol):  # the callee checks that its arguments agree
+                bound.setdefault(size, given)
+
+    def outside(size: Dim) -> Dim:
+        return dims.substitute(size, bound) if symbols_in(size) <= bound.keys() else typing.fresh("size")
+
+    return [TensorType(result.dtype, tuple(map(outside, result.shape))) for result in signature.results]
+
+
+CALL = Primitive("call", Kind.VM, lambda typing, *args, callee, signature: _result_types(typing, signature, args))
+CLOSURE = Primitive("closure", Kind.VM, lambda typing, *bound, callee, signature: ClosureType(signature, bound))
+
+
+def _infer_invoke(typing: Typing, closure: Type, *args: Type) -> list[Type]:
+    if not isinstance(closure, ClosureType):
+        raise Error(f"cannot call a value of type {closure}")
+    return _result_types(typing, closure.signature, [*closure.bound, *args])
+
+
+INVOKE = Primitive("invoke", Kind.VM, _infer_invoke)
+
+
+def call(callee: Function | Value, *args: Any) -> Any:
+    """Calls a function of the same module, or a closure."""
+    values = [as_value(arg) for arg in args]
+    if isinstance(callee, Value):
+        return _bare(emit_node(INVOKE, [callee, *values]).outputs)
+    return _bare(emit_node(CALL, values, callee=callee.name, signature=callee.signature).outputs)
+
+
+def closure(function: Function, *args: Any) -> Value:
+    """`function` with its first arguments bound, as a value that branches and loops can pass on."""
+    values = [as_value(arg) for arg in args]
+    return emit_node(CLOSURE, values, callee=function.name, signature=function.signature).output
+
+
+def _infer_get_item(typing: Typing, container: Type, *, position: int) -> Type:
+    if not isinstance(container, TupleType) or not 0 <= position < len(container.fields):
+        raise Error(f"{container} has no item {position}")
+    return container.fields[position]
+
+
+MAKE_TUPLE = Primitive("tuple", Kind.VM, lambda typing, *fields: TupleType(fields))
+GET_ITEM = Primitive("get_item", Kind.VM, _infer_get_item)
+
+
+def make_tuple(*fields: Any) -> Value:
+    return emit_node(MAKE_TUPLE, [as_value(field) for field in fields]).output
+
+
+def get_item(container: Value, position: int) -> Value:
+    return emit_node(GET_ITEM, [container], position=position).output
+
+
+def _bind_elements(typing: Typing, x: TensorType, *, signed: bool) -> list[Type]:
+    if x.dtype not in dtypes.INTEGERS or not isinstance(x.size, int):
+        raise Error(f"sizes must come as a fixed number of integers, not as {x}")
+    for _ in range(x.size):
+        typing.fresh("size", signed=signed)
+    return []
+
+
+# These two have no results: they define one symbol for each element of their input.
+READ_DIMS = Primitive("read_dims", Kind.VM, lambda typing, x: _bind_elements(typing, x, signed=True))
+RESOLVE_SHAPE = Primitive("resolve_shape", Kind.VM, lambda typing, x, **_: _bind_elements(typing, x, signed=False))
+
+
+def read_dims(x: Value) -> Shape:
+    """An integer tensor's elements as dimensions, which are read at run time if they must be."""
+    known = contents(x) if x.data is None or x.dtype not in dtypes.INTEGERS else x.data.astype(object)
+    return emit_node(READ_DIMS, [x]).defines if known is None else tuple(known.flat)
+
+
+def resolve_shape(target: Value, old_shape: Shape, zero_copies: bool) -> Shape:
+    """The shape that ONNX's Reshape makes of a target that is known only at run time."""
+    return emit_node(RESOLVE_SHAPE, [target], old_shape=old_shape, zero_copies=zero_copies).defines
+
+
+def _infer_fused(typing: Typing, *rest: Any) -> list[Type]:
+    *inputs, body = rest
+    if inputs != [param.type for param in body.params]:
+        raise Error("a fused group's inputs do not match its parameters")
+    return [result.type for result in body.results]
+
+
+# One kernel call. The region captures nothing but scalar constants.
+FUSED = Primitive("fused", Kind.VM, _infer_fused)

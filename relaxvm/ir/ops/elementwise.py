@@ -1,0 +1,182 @@
+"""Elementwise primitives. Operands broadcast as in NumPy, and are never promoted to another type."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from relaxvm import dtypes
+from relaxvm.dtypes import ALL, FLOATS, NUMBERS
+from relaxvm.errors import Error
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.builder import as_value, emit
+from relaxvm.ir.dims import Dim
+from relaxvm.ir.graph import Value
+from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
+from relaxvm.ir.scalar import Expr, Reader
+from relaxvm.ir.types import TensorType
+
+
+class Elementwise:
+    """An operator function together with its primitive."""
+
+    def __init__(
+        self,
+        name: str,
+        arity: int,
+        allowed: Sequence[str],
+        fold: Callable[..., Any] | None = None,
+        on_dims: Callable[..., Dim | None] | None = None,
+        formula: Callable[..., Expr] | None = None,
+    ) -> None:
+        def infer(typing: Typing, *operands: TensorType) -> TensorType:
+            if len(operands) != arity:
+                raise Error(f"{name} takes {arity} operands, not {len(operands)}")
+            dtype = common_dtype(name, operands, allowed)
+            shape = typing.broadcast_shapes([operand.shape for operand in operands])
+            return TensorType("bool" if name in scalar.COMPARISONS else dtype, shape)
+
+        def define(site: Site, *operands: Reader) -> Expr:
+            elements = [operand.broadcast(site.index, site.type.shape) for operand in operands]
+            return formula(*elements) if formula else scalar.apply(name, *elements)
+
+        fold_dims = np.frompyfunc(on_dims, arity, 1) if on_dims else None
+        self.op = Primitive(name, Kind.ELEMENTWISE, infer, define, fold, fold_dims)
+
+    def __call__(self, *operands: Any) -> Value:
+        return emit(self.op, *_alike(operands))
+
+
+def _alike(operands: Sequence[Any]) -> list[Value]:
+    """Python numbers take the type of the tensors beside them."""
+    dtype = next((str(item.dtype) for item in operands if isinstance(item, Value | np.ndarray | np.generic)), None)
+    return [as_value(operand, dtype) for operand in operands]
+
+
+def _fold_divide(a: np.ndarray, b: np.ndarray) -> Any:
+    return a / b if a.dtype.name in FLOATS else (a - np.fmod(a, b)) // b
+
+
+def _divide_dims(a: Dim, b: Dim) -> Dim | None:
+    if dims.lower(b) < 0:
+        return None
+    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b  # truncates toward zero
+
+
+def _decide(holds: bool, fails: bool) -> Dim | None:
+    return 1 if holds else 0 if fails else None
+
+
+def _equal_dims(a: Dim, b: Dim) -> Dim | None:
+    return _decide(a == b, dims.at_most(a + 1, b) or dims.at_most(b + 1, a))
+
+
+def _less_dims(a: Dim, b: Dim) -> Dim | None:
+    return _decide(dims.at_most(a + 1, b), dims.at_most(b, a))
+
+
+def _mod_dims(a: Dim, b: Dim) -> Dim | None:
+    return a % b if dims.lower(b) > 0 else None
+
+
+def _floored_mod(a: Expr, b: Expr) -> Expr:
+    rest = scalar.apply("fmod", a, b)
+    wrong_sign = scalar.where(b < 0, rest > 0, rest < 0)
+    return scalar.where(wrong_sign, rest + b, rest)
+
+
+def _log1p(x: Expr) -> Expr:
+    # Scaling by x / ((1 + x) - 1) undoes the rounding of 1 + x.
+    shifted = x + 1
+    log = scalar.apply("log", shifted)
+    near_zero = scalar.where(scalar.apply("equal", shifted, 1), x, log * (x / (shifted - 1)))
+    return scalar.where(x > 1, log, near_zero)
+
+
+def _clip(x: Expr, low: Expr, high: Expr) -> Expr:
+    return scalar.apply("minimum", scalar.apply("maximum", x, low), high)
+
+
+add = Elementwise("add", 2, NUMBERS, np.add, operator.add)
+subtract = Elementwise("subtract", 2, NUMBERS, np.subtract, operator.sub)
+multiply = Elementwise("multiply", 2, NUMBERS, np.multiply, operator.mul)
+# Integer division truncates toward zero, and gives zero for a zero divisor.
+divide = Elementwise("divide", 2, NUMBERS, _fold_divide, _divide_dims)
+fmod = Elementwise("fmod", 2, NUMBERS, np.fmod)
+mod = Elementwise("mod", 2, dtypes.INTEGERS, np.mod, _mod_dims, _floored_mod)
+power = Elementwise("power", 2, FLOATS)
+maximum = Elementwise("maximum", 2, NUMBERS, np.maximum, dims.maximum)
+minimum = Elementwise("minimum", 2, NUMBERS, np.minimum, dims.minimum)
+clip = Elementwise("clip", 3, NUMBERS, formula=_clip)
+
+equal = Elementwise("equal", 2, ALL, np.equal, _equal_dims)
+less = Elementwise("less", 2, NUMBERS, np.less, _less_dims)
+less_equal = Elementwise("less_equal", 2, NUMBERS, np.less_equal, lambda a, b: _less_dims(a, b + 1))
+logical_and = Elementwise("and", 2, ["bool"], np.logical_and)
+logical_or = Elementwise("or", 2, ["bool"], np.logical_or)
+logical_not = Elementwise("not", 1, ["bool"], np.logical_not)
+
+negative = Elementwise("negative", 1, NUMBERS, np.negative, operator.neg)
+absolute = Elementwise("abs", 1, NUMBERS, np.abs)
+floor = Elementwise("floor", 1, FLOATS, np.floor)
+ceil = Elementwise("ceil", 1, FLOATS, np.ceil)
+rint = Elementwise("rint", 1, FLOATS, np.rint)
+sqrt = Elementwise("sqrt", 1, FLOATS, np.sqrt)
+exp = Elementwise("exp", 1, FLOATS)
+log = Elementwise("log", 1, FLOATS)
+log1p = Elementwise("log1p", 1, FLOATS, formula=_log1p)
+sin = Elementwise("sin", 1, FLOATS)
+cos = Elementwise("cos", 1, FLOATS)
+tanh = Elementwise("tanh", 1, FLOATS)
+erf = Elementwise("erf", 1, FLOATS)
+gelu = Elementwise("gelu", 1, FLOATS)
+relu = Elementwise("relu", 1, NUMBERS, formula=lambda x: scalar.apply("maximum", x, 0))
+sigmoid = Elementwise("sigmoid", 1, FLOATS, formula=lambda x: 1 / (1 + scalar.apply("exp", -x)))
+
+
+def _infer_where(typing: Typing, condition: TensorType, *choices: TensorType) -> TensorType:
+    common_dtype("a condition", [condition], ["bool"])
+    shape = typing.broadcast_shapes([operand.shape for operand in (condition, *choices)])
+    return TensorType(common_dtype("where", choices, ALL), shape)
+
+
+def _define_where(site: Site, *operands: Reader) -> Expr:
+    return scalar.where(*(operand.broadcast(site.index, site.type.shape) for operand in operands))
+
+
+WHERE = Primitive("where", Kind.ELEMENTWISE, _infer_where, _define_where, np.where, np.where)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Value:
+    return emit(WHERE, condition, *_alike([if_true, if_false]))
+
+
+def _define_cast(site: Site, x: Reader, *, dtype: str) -> Expr:
+    return scalar.cast(scalar.cast(x[site.index], dtype), dtypes.compute_type(dtype))
+
+
+def _fold_cast(x: np.ndarray, *, dtype: str) -> np.ndarray | None:
+    if x.dtype.name in FLOATS and dtype in dtypes.INTEGERS:
+        least, greatest = dtypes.limits(dtype)
+        if not np.all((x.astype(np.float64) >= least) & (x.astype(np.float64) < greatest)):
+            return None  # kernels saturate, and NumPy does not
+    return x.astype(dtype)
+
+
+CAST = Primitive(
+    "cast",
+    Kind.ELEMENTWISE,
+    lambda typing, x, *, dtype: TensorType(dtype, x.shape),
+    _define_cast,
+    _fold_cast,
+    lambda x, *, dtype: None if dtype == "bool" else x,
+)
+
+
+def cast(x: Any, dtype: Any) -> Value:
+    """Floats become integers by truncation, saturating at the type's limits; NaN becomes zero."""
+    value, name = as_value(x), dtypes.check(dtype)
+    return value if value.dtype == name else emit(CAST, value, dtype=name)

@@ -1,0 +1,100 @@
+"""Primitives that read at positions which come from data. Every position is bounds-checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from relaxvm.errors import Error
+from relaxvm.ir import scalar
+from relaxvm.ir.axes import normalize_axis, replaced
+from relaxvm.ir.builder import as_value, emit
+from relaxvm.ir.dims import Dim, Shape, Symbol
+from relaxvm.ir.graph import Value
+from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
+from relaxvm.ir.scalar import Expr, Reader
+from relaxvm.ir.types import TensorType
+
+
+def _lookup(site: Site, position: Expr, extent: Dim, read: Callable[[Dim], Expr]) -> Expr:
+    symbol = Symbol("at", extent)
+    body = read(symbol)
+    return scalar.Lookup(body.dtype, symbol, scalar.cast(position, "int64"), extent, body, site.number)
+
+
+def _check_positions(positions: TensorType) -> None:
+    common_dtype("an index", [positions], ["int32", "int64"])
+
+
+def _infer_gather(typing: Typing, x: TensorType, positions: TensorType, *, axis: int) -> TensorType:
+    _check_positions(positions)
+    return TensorType(x.dtype, x.shape[:axis] + positions.shape + x.shape[axis + 1 :])
+
+
+def _define_gather(site: Site, x: Reader, positions: Reader, *, axis: int) -> Expr:
+    index, end = site.index, axis + len(positions.shape)
+    return _lookup(site, positions[index[axis:end]], x.shape[axis], lambda at: x[*index[:axis], at, *index[end:]])
+
+
+def _fold_gather(x: np.ndarray, positions: np.ndarray, *, axis: int) -> Any:
+    try:
+        return x.take(positions.astype(np.int64), axis)
+    except (IndexError, TypeError):
+        return None  # out of range or symbolic: the kernel decides, if it is ever reached
+
+
+GATHER = Primitive("gather", Kind.MOVEMENT, _infer_gather, _define_gather, _fold_gather, _fold_gather)
+
+
+def gather(x: Any, positions: Any, axis: int = 0) -> Value:
+    """Like `numpy.take`."""
+    x = as_value(x)
+    return emit(GATHER, x, positions, axis=normalize_axis(axis, x.rank))
+
+
+def _infer_gather_elements(typing: Typing, x: TensorType, positions: TensorType, *, axis: int) -> TensorType:
+    _check_positions(positions)
+    details = "indices of shape {} do not fit data of shape {}", positions.shape, x.shape
+    typing.equal(positions.rank, x.rank, *details)
+    for other in range(x.rank):
+        if other != axis:
+            typing.at_most(positions.shape[other], x.shape[other], *details)
+    return TensorType(x.dtype, positions.shape)
+
+
+def _define_gather_elements(site: Site, x: Reader, positions: Reader, *, axis: int) -> Expr:
+    return _lookup(site, positions[site.index], x.shape[axis], lambda at: x[replaced(site.index, axis, at)])
+
+
+GATHER_ELEMENTS = Primitive("gather_elements", Kind.MOVEMENT, _infer_gather_elements, _define_gather_elements)
+
+
+def _infer_gather_nd(typing: Typing, x: TensorType, positions: TensorType, *, batch_rank: int) -> TensorType:
+    _check_positions(positions)
+    depth = positions.shape[-1] if 0 <= batch_rank < positions.rank else None
+    if not isinstance(depth, int) or batch_rank + depth > x.rank:
+        raise Error(f"indices of type {positions} do not fit data of type {x}")
+    for axis in range(batch_rank):
+        typing.equal(
+            positions.shape[axis], x.shape[axis], "the batch axes of {} and {} differ", positions.shape, x.shape
+        )
+    return TensorType(x.dtype, positions.shape[:-1] + x.shape[batch_rank + depth :])
+
+
+def _define_gather_nd(site: Site, x: Reader, positions: Reader, *, batch_rank: int) -> Expr:
+    split = len(positions.shape) - 1
+
+    def descend(found: Shape) -> Expr:
+        if len(found) - batch_rank == positions.shape[-1]:
+            return x[found + site.index[split:]]
+        position = positions[*site.index[:split], len(found) - batch_rank]
+        return _lookup(site, position, x.shape[len(found)], lambda at: descend((*found, at)))
+
+    return descend(site.index[:batch_rank])
+
+
+GATHER_ND = Primitive("gather_nd", Kind.MOVEMENT, _infer_gather_nd, _define_gather_nd)
+
+LOOKUPS = (GATHER, GATHER_ELEMENTS, GATHER_ND)

@@ -1,0 +1,158 @@
+"""Matrix products, convolution and pooling. Images are channels-last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from relaxvm import dtypes
+from relaxvm.errors import Error
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.builder import as_value, emit
+from relaxvm.ir.dims import Shape
+from relaxvm.ir.graph import Value
+from relaxvm.ir.ops.movement import squeeze, unsqueeze
+from relaxvm.ir.ops.reduction import COMBINERS
+from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
+from relaxvm.ir.scalar import Expr, Reader
+from relaxvm.ir.types import TensorType
+from relaxvm.ir.window import Window, make_window
+
+PerAxis = int | Sequence[int]
+Padding = str | int | Sequence[int | tuple[int, int]]
+
+
+def _infer_matmul(typing: Typing, a: TensorType, b: TensorType) -> TensorType:
+    typing.equal(a.shape[-1], b.shape[-2], "cannot multiply matrices of shapes {} and {}", a.shape, b.shape)
+    batch = typing.broadcast_shapes([a.shape[:-2], b.shape[:-2]])
+    return TensorType(common_dtype("matmul", [a, b], dtypes.NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
+
+
+def _define_matmul(site: Site, a: Reader, b: Reader) -> Expr:
+    *batch, row, column = site.index
+    left, right = (scalar.broadcast_index(batch, site.type.shape[:-2], side.shape[:-2]) for side in (a, b))
+    return scalar.reduce("add", a.shape[-1:], lambda at: a[*left, row, *at] * b[*right, *at, column])
+
+
+MATMUL = Primitive("matmul", Kind.ANCHOR, _infer_matmul, _define_matmul)
+
+
+def matmul(a: Any, b: Any) -> Value:
+    """Like `numpy.matmul`."""
+    a, b = as_value(a), as_value(b)
+    if a.rank == 0 or b.rank == 0:
+        raise Error("matmul is not defined for scalars")
+    result = emit(MATMUL, unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b)
+    return squeeze(result, [-2] * (a.rank == 1) + [-1] * (b.rank == 1))
+
+
+def _windowed_shape(typing: Typing, x: TensorType, window: Window) -> Shape:
+    sizes = tuple(axis.output_size(size) for axis, size in zip(window, x.shape[1:-1], strict=True))
+    for size in sizes:
+        typing.at_most(1, size, "the window does not fit an image of size {}", x.shape[1:-1])
+    return (x.shape[0], *sizes)
+
+
+def _over_window(combiner: str, site: Site, x: Reader, window: Window, element: Callable[[Shape, Shape], Expr]) -> Expr:
+    """Combines `element(pixel, tap)` over the taps that fall inside the image."""
+
+    def body(tap: Shape) -> Expr:
+        position = [axis.source(*pair) for axis, *pair in zip(window, site.index[1:-1], tap, strict=True)]
+        return scalar.guard(
+            scalar.margins_within(position, x.shape[1:-1]),
+            lambda: element((site.index[0], *position), tap),
+            lambda: scalar.identity(combiner, dtypes.compute_type(x.dtype)),
+        )
+
+    return scalar.reduce(combiner, [axis.size for axis in window], body)
+
+
+def _infer_conv(typing: Typing, x: TensorType, weight: TensorType, *, window: Window, groups: int) -> TensorType:
+    filters, channels = weight.shape[0], weight.shape[-1]
+    if groups < 1:
+        raise Error(f"a convolution cannot have {groups} groups")
+    typing.equal(filters % groups, 0, f"{{}} filters do not divide into {groups} groups", filters)
+    expected = channels * groups
+    typing.equal(x.shape[-1], expected, "the input has {} channels, but the weights need {}", x.shape[-1], expected)
+    return TensorType(common_dtype("conv", [x, weight], dtypes.FLOATS), (*_windowed_shape(typing, x, window), filters))
+
+
+def _define_conv(site: Site, x: Reader, weight: Reader, *, window: Window, groups: int) -> Expr:
+    output_channel, channels = site.index[-1], weight.shape[-1]
+    first = output_channel // (weight.shape[0] // groups) * channels if groups > 1 else 0
+
+    def dot(pixel: Shape, tap: Shape) -> Expr:
+        return scalar.reduce("add", [channels], lambda c: x[*pixel, first + c[0]] * weight[output_channel, *tap, *c])
+
+    return _over_window("add", site, x, window, dot)
+
+
+CONV = Primitive("conv", Kind.ANCHOR, _infer_conv, _define_conv)
+
+
+def conv(
+    x: Any, weight: Any, *, strides: PerAxis = 1, padding: Padding = 0, dilations: PerAxis = 1, groups: int = 1
+) -> Value:
+    """`x` is [batch, *spatial, channels] and `weight` is [filters, *window, channels / groups]."""
+    x, weight = as_value(x), as_value(weight)
+    window = make_window(x.shape[1:-1], weight.shape[1:-1], strides, dilations, padding)
+    return emit(CONV, x, weight, window=window, groups=groups)
+
+
+def _infer_pool(typing: Typing, x: TensorType, *, method: str, window: Window, count_padding: bool) -> TensorType:
+    dtype = common_dtype("pooling", [x], dtypes.NUMBERS if method == "max" else dtypes.FLOATS)
+    return TensorType(dtype, (*_windowed_shape(typing, x, window), x.shape[-1]))
+
+
+def finish_pooling(total: Expr, index: Shape, x: Reader, method: str, window: Window, count_padding: bool) -> Expr:
+    if method == "max":
+        return total
+    counts = []
+    for axis, output, size in zip(window, index[1:-1], x.shape[1:-1], strict=True):
+        first, end = axis.taps_between(output, *((-axis.before, size + axis.after) if count_padding else (0, size)))
+        counts.append(end - first)
+    return total / scalar.index_value(dims.product(counts), total.dtype)
+
+
+def _define_pool(site: Site, x: Reader, *, method: str, window: Window, count_padding: bool) -> Expr:
+    total = _over_window(COMBINERS[method], site, x, window, lambda pixel, tap: x[*pixel, site.index[-1]])
+    return finish_pooling(total, site.index, x, method, window, count_padding)
+
+
+POOL = Primitive("pool", Kind.ANCHOR, _infer_pool, _define_pool)
+
+
+def pool(
+    x: Value,
+    method: str,
+    size: PerAxis,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    dilations: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> Value:
+    """The "max" or the "mean" of each window of `x`, which is [batch, *spatial, channels]."""
+    if method not in ("max", "mean"):
+        raise Error(f"unknown pooling method '{method}'; use 'max' or 'mean'")
+    window = make_window(x.shape[1:-1], size, strides, dilations, padding, ceil_mode)
+    return emit(POOL, x, method=method, window=window, count_padding=count_padding)
+
+
+def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int) -> Expr:
+    groups, _, _, width = packed.shape
+    group, column = dims.unflatten(site.index[column_axis], [groups, shape[column_axis] // groups])
+    others = [axis for axis in range(len(shape)) if axis != column_axis]
+    depth = dims.flatten([site.index[axis] for axis in others], [shape[axis] for axis in others])
+    return packed[group, column // width, depth, column % width]
+
+
+# Weights stored as [group, panel, depth, column within the panel], seen in their original shape.
+# Convolution and matmul therefore keep one definition, and their templates read the panels directly.
+UNPACK = Primitive(
+    "unpack",
+    Kind.MOVEMENT,
+    lambda typing, packed, *, shape, column_axis: TensorType(packed.dtype, shape),
+    _define_unpack,
+)

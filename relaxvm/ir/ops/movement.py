@@ -1,0 +1,222 @@
+"""Primitives that move elements to positions known from the shapes alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relaxvm import dtypes
+from relaxvm.errors import Error, format_shape
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.axes import inverse, normalize_axes, normalize_axis, permuted, replaced, slice_range
+from relaxvm.ir.builder import as_dim, as_shape, as_value, emit, require
+from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.graph import Value
+from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
+from relaxvm.ir.scalar import Expr, Reader
+from relaxvm.ir.types import TensorType
+
+
+def _movement(name: str, infer: Any, define: Any, fold: Any) -> Primitive:
+    return Primitive(name, Kind.MOVEMENT, infer, define, fold, fold_dims=fold)
+
+
+def _checked_sizes(typing: Typing, shape: Shape) -> Shape:
+    for size in shape:
+        typing.at_most(0, size, "the shape {} has a negative size", shape)
+    return tuple(dims.maximum(size, 0) for size in shape)
+
+
+COPY = Primitive("copy", Kind.MOVEMENT, lambda typing, x: x, lambda site, x: x[site.index])
+
+
+def _infer_reshape(typing: Typing, x: TensorType, *, shape: Shape) -> TensorType:
+    result = TensorType(x.dtype, _checked_sizes(typing, shape))
+    typing.equal(x.size, result.size, "cannot reshape {} to {}", x.shape, shape)
+    return result
+
+
+def _define_reshape(site: Site, x: Reader, *, shape: Shape) -> Expr:
+    return x[dims.unflatten(dims.flatten(site.index, site.type.shape), x.shape)]
+
+
+RESHAPE = _movement("reshape", _infer_reshape, _define_reshape, lambda x, *, shape: x.reshape(shape))
+
+
+def reshape(x: Any, shape: Sequence[Dim]) -> Value:
+    """One size may be -1, which takes what is left."""
+    x, sizes = as_value(x), as_shape(shape)
+    if sizes.count(-1) == 1:
+        known = dims.product(size for size in sizes if size != -1)
+        if known == 0 or (isinstance(rest := x.tensor.size % known, int) and rest != 0):
+            raise Error(f"cannot reshape {format_shape(x.shape)} to {format_shape(sizes)}")
+        sizes = replaced(sizes, sizes.index(-1), x.tensor.size // known)
+    return x if sizes == x.shape else emit(RESHAPE, x, shape=sizes)
+
+
+def unsqueeze(x: Value, axes: int | Sequence[int]) -> Value:
+    added = [axes] if isinstance(axes, int) else axes
+    rank = x.rank + len(added)
+    positions, sizes = normalize_axes(added, rank), iter(x.shape)
+    return reshape(x, [1 if axis in positions else next(sizes) for axis in range(rank)])
+
+
+def squeeze(x: Value, axes: int | Sequence[int]) -> Value:
+    positions, typing = normalize_axes(axes, x.rank), Typing()
+    for axis in positions:
+        typing.equal(x.shape[axis], 1, f"cannot squeeze axis {axis} of {{}}", x.shape)
+    require(typing.conditions)
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in positions])
+
+
+TRANSPOSE = _movement(
+    "transpose",
+    lambda typing, x, *, perm: TensorType(x.dtype, permuted(x.shape, perm)),
+    lambda site, x, *, perm: x[permuted(site.index, inverse(perm))],
+    lambda x, *, perm: x.transpose(perm),
+)
+
+
+def transpose(x: Any, perm: Sequence[int]) -> Value:
+    x = as_value(x)
+    axes = normalize_axes(perm, x.rank)
+    if len(axes) != x.rank:
+        raise Error(f"{list(perm)} is not a permutation of {x.rank} axes")
+    return x if axes == tuple(range(x.rank)) else emit(TRANSPOSE, x, perm=axes)
+
+
+BROADCAST = _movement(
+    "broadcast",
+    lambda typing, x, *, shape: TensorType(x.dtype, typing.broadcast_shapes([x.shape, _checked_sizes(typing, shape)])),
+    lambda site, x, *, shape: x.broadcast(site.index, site.type.shape),
+    lambda x, *, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, shape)),
+)
+
+
+def broadcast(x: Any, shape: Sequence[Dim]) -> Value:
+    """`x` broadcast against `shape`; as between two operands, either side may have the 1."""
+    x, sizes = as_value(x), as_shape(shape)
+    return x if sizes == x.shape else emit(BROADCAST, x, shape=sizes)
+
+
+def _define_slice(site: Site, x: Reader, *, axis: int, first: Dim, length: Dim, step: int) -> Expr:
+    return x[replaced(site.index, axis, first + site.index[axis] * step)]
+
+
+SLICE = _movement(
+    "slice",
+    lambda typing, x, *, axis, first, length, step: TensorType(x.dtype, replaced(x.shape, axis, length)),
+    _define_slice,
+    lambda x, *, axis, first, length, step: x.take(first + np.arange(length) * step, axis),
+)
+
+
+def slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    first, length = slice_range(x.shape[axis], as_dim(start), as_dim(stop), step)
+    if (first, length, step) == (0, x.shape[axis], 1):
+        return x
+    return emit(SLICE, x, axis=axis, first=first, length=length, step=step if length not in (0, 1) else 1)
+
+
+def _infer_concat(typing: Typing, *parts: TensorType, axis: int) -> TensorType:
+    shape = list(parts[0].shape)
+    message = f"cannot concatenate {{}} and {{}} along axis {axis}"
+    for part in parts[1:]:
+        typing.equal(part.rank, len(shape), message, parts[0].shape, part.shape)
+        for other, size in enumerate(part.shape):
+            if other == axis:
+                shape[axis] += size
+            else:
+                shape[other] = typing.equal(shape[other], size, message, parts[0].shape, part.shape)
+    return TensorType(common_dtype("concat", parts, dtypes.ALL), tuple(shape))
+
+
+def _define_concat(site: Site, *parts: Reader, axis: int) -> Expr:
+    def pick(among: Sequence[Reader], position: Dim) -> Expr:
+        if len(among) == 1:
+            return among[0][replaced(site.index, axis, position)]
+        front, back = among[: len(among) // 2], among[len(among) // 2 :]
+        split = sum(part.shape[axis] for part in front)
+        return scalar.guard(
+            [split - 1 - position], partial(pick, front, position), partial(pick, back, position - split)
+        )
+
+    return pick(parts, site.index[axis])
+
+
+CONCAT = _movement("concat", _infer_concat, _define_concat, lambda *parts, axis: np.concatenate(parts, axis))
+
+
+def concat(parts: Sequence[Any], axis: int) -> Value:
+    values = [as_value(part) for part in parts]
+    if not values:
+        raise Error("there is nothing to concatenate")
+    axis = normalize_axis(axis, values[0].rank)
+    return values[0] if len(values) == 1 else emit(CONCAT, *values, axis=axis)
+
+
+Pads = tuple[tuple[Dim, Dim], ...]
+
+
+def _infer_pad(typing: Typing, x: TensorType, fill: TensorType, *, pads: Pads, mode: str) -> TensorType:
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise Error(f"unknown padding mode '{mode}'")
+    if len(pads) != x.rank or fill.shape:
+        raise Error(f"padding {x} needs {x.rank} pairs of sizes and a scalar to fill with")
+    shape = tuple(size + before + after for size, (before, after) in zip(x.shape, pads, strict=True))
+    for size, pair in zip(x.shape, pads, strict=True):
+        if mode != "constant" and pair != (0, 0):
+            typing.at_most(1, _kept(size, *pair), f"cannot pad an empty axis of {{}} in {mode} mode", x.shape)
+    return TensorType(common_dtype("pad", [x, fill], dtypes.ALL), _checked_sizes(typing, shape))
+
+
+def _kept(size: Dim, before: Dim, after: Dim) -> Dim:
+    """What negative pads leave of an axis."""
+    return size + dims.minimum(before, 0) + dims.minimum(after, 0)
+
+
+def _define_pad(site: Site, x: Reader, fill: Reader, *, pads: Pads, mode: str) -> Expr:
+    index = [position - before for position, (before, _) in zip(site.index, pads, strict=True)]
+    padded = [axis for axis, pair in enumerate(pads) if pair != (0, 0)]
+    if mode == "constant":
+        margins = scalar.margins_within(permuted(index, padded), permuted(x.shape, padded))
+        return scalar.guard(margins, lambda: x[index], lambda: fill[()])
+    for axis in padded:
+        cropped, size = dims.maximum(-pads[axis][0], 0), _kept(x.shape[axis], *pads[axis])
+        position = index[axis] - cropped
+        if mode == "edge":
+            position = dims.clamp(position, 0, size - 1)
+        elif mode == "wrap":
+            position = position % size
+        else:
+            period = dims.maximum(2 * size - 2, 1)
+            position = dims.minimum(position % period, period - position % period)
+        index[axis] = position + cropped
+    return x[index]
+
+
+PAD = Primitive("pad", Kind.MOVEMENT, _infer_pad, _define_pad)
+
+
+def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], mode: str = "constant", fill: Any = 0) -> Value:
+    """Adds `(before, after)` elements on each axis; a negative size crops."""
+    pairs = tuple((as_dim(before), as_dim(after)) for before, after in pads)
+    return emit(PAD, x, as_value(fill, x.dtype), pads=pairs, mode=mode)
+
+
+IOTA = Primitive(
+    "iota",
+    Kind.MOVEMENT,
+    lambda typing, *, length: TensorType("int64", _checked_sizes(typing, (length,))),
+    lambda site, *, length: scalar.index_value(site.index[0]),
+    lambda *, length: np.arange(length),
+)
+
+
+def iota(length: Dim) -> Value:
+    """The int64 vector 0, 1, ..., length - 1."""
+    return emit(IOTA, length=as_dim(length))

@@ -1,0 +1,229 @@
+"""Expressions for one element of a tensor: the language in which primitives are defined.
+
+They are pure, and compose by substitution, which is all that fusion needs. TIR extends them with
+loads and variables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from relaxvm import dtypes
+from relaxvm.ir import dims
+from relaxvm.ir.dims import Dim, Shape, Symbol
+
+Operand: TypeAlias = "Expr | float"
+
+COMPARISONS = ("equal", "less", "less_equal")
+
+
+@dataclass(eq=False)
+class Expr:
+    dtype: str
+
+    def children(self) -> Sequence[Expr]:
+        return ()
+
+    def indices(self) -> Sequence[Dim]:
+        """The integer expressions that this node itself evaluates."""
+        return ()
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return dims.symbols_of(self.indices()).union(*(child.symbols for child in self.children()))
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: float) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply("multiply", self, other)
+
+    def __rmul__(self, other: float) -> Expr:
+        return apply("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return apply("divide", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("negative", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply("less", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply("less", other, self)
+
+
+@dataclass(eq=False)
+class Const(Expr):
+    value: float
+
+
+@dataclass(eq=False)
+class Op(Expr):
+    name: str
+    args: tuple[Expr, ...]
+
+    def children(self) -> Sequence[Expr]:
+        return self.args
+
+
+@dataclass(eq=False)
+class IndexValue(Expr):
+    dim: Dim
+
+    def indices(self) -> Sequence[Dim]:
+        return (self.dim,)
+
+
+@dataclass(eq=False)
+class Guard(Expr):
+    """`inside` where no margin is negative, otherwise `outside`. Only the chosen side is evaluated."""
+
+    margins: Shape
+    inside: Expr
+    outside: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return self.inside, self.outside
+
+    def indices(self) -> Sequence[Dim]:
+        return self.margins
+
+
+@dataclass(eq=False)
+class Reduce(Expr):
+    """`body`, combined by a binary operation over `0 <= symbol < extent`."""
+
+    combiner: str
+    symbol: Symbol
+    extent: Dim
+    body: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return (self.body,)
+
+    def indices(self) -> Sequence[Dim]:
+        return (self.extent,)
+
+
+@dataclass(eq=False)
+class Lookup(Expr):
+    """`body`, with `symbol` bound to a position that comes from data.
+
+    A negative position counts from the end. One outside the axis fails the kernel, blaming `site`.
+    """
+
+    symbol: Symbol
+    position: Expr
+    extent: Dim
+    body: Expr
+    site: int
+
+    def children(self) -> Sequence[Expr]:
+        return self.position, self.body
+
+    def indices(self) -> Sequence[Dim]:
+        return (self.extent,)
+
+
+@dataclass
+class Reader:
+    """An operand as a primitive's definition sees it: a function from an index to an element."""
+
+    dtype: str
+    shape: Shape
+    element: Callable[[Shape], Expr]
+
+    def __getitem__(self, index: Iterable[Dim]) -> Expr:
+        return self.element(tuple(index))
+
+    def broadcast(self, index: Sequence[Dim], shape: Sequence[Dim]) -> Expr:
+        """The element that lands at `index` when this operand is broadcast to `shape`."""
+        return self[broadcast_index(index, shape, self.shape)]
+
+
+def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim], operand_shape: Shape) -> Shape:
+    skipped = len(shape) - len(operand_shape)
+    # An unknown size may turn out to be 1, so its stride is chosen at run time.
+    return tuple(
+        position if size == full else position * dims.minimum(size - 1, 1)
+        for position, full, size in zip(index[skipped:], shape[skipped:], operand_shape, strict=True)
+    )
+
+
+def apply(name: str, *operands: Operand) -> Expr:
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
+    args = tuple(operand if isinstance(operand, Expr) else Const(dtype, operand) for operand in operands)
+    assert all(arg.dtype == dtype for arg in args), f"{name} of mixed types"
+    return Op("bool" if name in COMPARISONS else dtype, name, args)
+
+
+def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    choices = apply("where", if_true, if_false)
+    return Op(choices.dtype, "where", (condition, *choices.children()))
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return value if value.dtype == dtype else Op(dtype, "cast", (value,))
+
+
+def index_value(dim: Dim, dtype: str = "int64") -> Expr:
+    return Const(dtype, dim) if isinstance(dim, int) else cast(IndexValue("int64", dim), dtype)
+
+
+def guard(margins: Iterable[Dim], inside: Callable[[], Expr], outside: Callable[[], Expr]) -> Expr:
+    open_margins = tuple(margin for margin in margins if not dims.at_most(0, margin))
+    if any(dims.upper(margin) < 0 for margin in open_margins):
+        return outside()
+    value = inside()
+    return Guard(value.dtype, open_margins, value, outside()) if open_margins else value
+
+
+def margins_within(index: Sequence[Dim], shape: Sequence[Dim]) -> list[Dim]:
+    return [*index, *(size - 1 - position for position, size in zip(index, shape, strict=True))]
+
+
+def reduce(combiner: str, extents: Sequence[Dim], body: Callable[[Shape], Expr]) -> Expr:
+    symbols = tuple(Symbol("r", extent) for extent in extents)
+    value = body(symbols)
+    for symbol, extent in zip(reversed(symbols), reversed(extents), strict=True):
+        value = Reduce(value.dtype, combiner, symbol, extent, value)
+    return value
+
+
+def identity(combiner: str, dtype: str) -> Const:
+    """The value that leaves a reduction unchanged."""
+    least, greatest = dtypes.limits(dtype)
+    return Const(dtype, {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[combiner])
+
+
+def walk(root: Expr) -> Iterator[Expr]:
+    """Every distinct subexpression, once."""
+    seen = {root}
+    pending = [root]
+    while pending:
+        expr = pending.pop()
+        yield expr
+        for child in expr.children():
+            if child not in seen:
+                seen.add(child)
+                pending.append(child)

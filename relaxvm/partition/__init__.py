@@ -1,0 +1,1 @@
+"""Grouping nodes into the units that become calls."""

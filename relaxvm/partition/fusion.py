@@ -1,0 +1,149 @@
+"""Groups nodes into kernels.
+
+First each anchor takes the elementwise nodes after it as its epilogue. Then each remaining node
+joins the kernel that uses it, if that computes nothing twice. A reshape left over is a view.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from relaxvm.errors import Source
+from relaxvm.ir import ops
+from relaxvm.ir.graph import Node, Region, Value, merge_sources
+from relaxvm.ir.primitive import Kind
+
+MAX_GROUP_SIZE = 40
+
+
+@dataclass(eq=False)
+class _Access:
+    """One way of indexing within a kernel. Values that share it are computed once for each of its elements."""
+
+    members: list[Node] = field(default_factory=list)  # of the whole kernel
+    rereads: bool = False  # elements are read many times, so only movement is free here
+    can_transpose: bool = True  # the kernel reads through a transpose of the last axis at full speed
+
+
+def fuse(region: Region) -> None:
+    for node in region.nodes:
+        for inner in node.regions:
+            fuse(inner)
+    _Fusion(region).run()
+
+
+def _is_light(node: Node) -> bool:
+    return node.op.kind in (Kind.ELEMENTWISE, Kind.MOVEMENT)
+
+
+def _moves_last_axis(node: Node) -> bool:
+    return node.op is ops.TRANSPOSE and node.attrs["perm"][-1] != node.output.rank - 1
+
+
+class _Fusion:
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.positions = {node: position for position, node in enumerate(region.nodes)}
+        self.users: dict[Value, list[Node | None]] = defaultdict(list)  # None stands for the region's results
+        for node in region.nodes:
+            for value in dict.fromkeys(node.uses()):
+                self.users[value].append(node)
+        for value in region.results:
+            self.users[value].append(None)
+        self.access: dict[Node, _Access] = {}
+
+    def run(self) -> None:
+        # Later anchors choose first, so a residual addition goes to the branch that finishes last.
+        for node in reversed(self.region.nodes):
+            if node.op.kind is Kind.ANCHOR:
+                members = self._with_epilogue(node)
+                self.access.update(dict.fromkeys(members, _Access(members, can_transpose=False)))
+        for node in reversed(self.region.nodes):
+            if _is_light(node) and node not in self.access:
+                access = self._access_to_join(node) or (None if node.op is ops.RESHAPE else _Access())
+                if access:
+                    access.members.append(node)
+                    self.access[node] = access
+        kernels = {id(access.members): access.members for access in self.access.values()}
+        ordered = (sorted(members, key=self.positions.__getitem__) for members in kernels.values())
+        by_root = {members[-1]: (members, self._sources(members)) for members in ordered}
+        nodes = [node for node in self.region.nodes if node in by_root or node not in self.access]
+        self.region.nodes = [_fused(*by_root[node]) if node in by_root else node for node in nodes]
+
+    def _with_epilogue(self, anchor: Node) -> list[Node]:
+        """The longest run of nodes from the anchor of which only the last is used elsewhere."""
+        members, best = [anchor], 1
+        waiting: list[int] = []  # the positions of the members' users
+        while len(members) < MAX_GROUP_SIZE // 2 and members[-1].op is not ops.TRANSPOSE:
+            for user in self.users[members[-1].output]:
+                position = len(self.positions) if user is None else self.positions[user]
+                if position not in waiting:
+                    heapq.heappush(waiting, position)
+            if not waiting or waiting[0] == len(self.positions):
+                break
+            node = self.region.nodes[heapq.heappop(waiting)]
+            is_elementwise = node.op.kind is Kind.ELEMENTWISE and node.output.shape == anchor.output.shape
+            if node in self.access or not (is_elementwise or (node.op is ops.TRANSPOSE and not _moves_last_axis(node))):
+                break
+            members.append(node)
+            if not waiting:
+                best = len(members)
+        return members[:best]
+
+    def _access_to_join(self, node: Node) -> _Access | None:
+        users = self.users[node.output]
+        accesses = [self._access_through(user, node.output) if user in self.access else None for user in users]
+        access = accesses[0] if accesses else None
+        if access is None or any(other is not access for other in accesses):
+            return None
+        if node.op is ops.UNPACK:
+            return access
+        if node.op is ops.RESHAPE:
+            # Worth its index arithmetic only if it lets the node before it join too.
+            source = node.inputs[0].node
+            if source not in self.positions or source in self.access or len(self.users[node.inputs[0]]) > 1:
+                return None
+            if source is None or not _is_light(source):
+                return None
+        is_costly = (access.rereads and node.op.kind is Kind.ELEMENTWISE) or (
+            _moves_last_axis(node) and not access.can_transpose
+        )
+        return None if is_costly or len(access.members) >= MAX_GROUP_SIZE else access
+
+    def _access_through(self, user: Node | None, value: Value) -> _Access | None:
+        """How the kernel indexes `value` on behalf of one of its nodes."""
+        assert user is not None
+        outer = self.access[user]
+        if user.op.kind is Kind.ELEMENTWISE and value.shape == user.output.shape:
+            return outer
+        if user.op.kind is not Kind.ANCHOR:
+            spreads = user.op.kind is Kind.ELEMENTWISE or user.op in (ops.BROADCAST, *ops.LOOKUPS)
+            return _Access(outer.members, outer.rereads or spreads or user.inputs.count(value) > 1, outer.can_transpose)
+        is_depthwise = user.op is ops.CONV and user.attrs["groups"] > 1 and user.inputs[1].shape[-1] == 1
+        if (user.op is ops.POOL or is_depthwise) and not value.producer(ops.UNPACK):
+            return None  # their windows overlap, and they read in place
+        return _Access(outer.members, can_transpose=user.op in (ops.CONV, ops.MATMUL))
+
+    def _sources(self, members: list[Node]) -> tuple[Source, ...]:
+        """A kernel that only changes layout is put down to the nodes on either side of it."""
+        own = merge_sources(*(node.sources for node in members))
+        neighbours = [*self.users[members[-1].output], *(value.node for value in members[0].inputs)]
+        return own or next((node.sources for node in neighbours if node and node.sources), ())
+
+
+def _fused(members: list[Node], sources: tuple[Source, ...]) -> Node:
+    """Moves the members into a region of their own. The last one's result stays the value that others use."""
+    inside = {node.output for node in members}
+    params: dict[Value, Value] = {}
+    for node in members:
+        for position, value in enumerate(node.inputs):
+            if value not in inside and not (value.data is not None and value.data.size == 1):
+                node.inputs[position] = params.setdefault(value, Value(value.type))
+    root = members[-1]
+    fused = Node(ops.FUSED, list(params), {}, root.outputs, sources=sources)
+    fused.output.node = fused
+    root.outputs = [Value(fused.output.type, node=root)]
+    fused.regions = [Region(list(params.values()), members, root.outputs)]
+    return fused

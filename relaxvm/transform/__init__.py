@@ -1,0 +1,1 @@
+"""Passes over the graph IR. Each changes a function's body in place."""

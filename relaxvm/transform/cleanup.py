@@ -1,0 +1,85 @@
+"""Dead code, common subexpressions, and the copies that keep values apart."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable
+from dataclasses import replace
+
+from relaxvm.ir import ops
+from relaxvm.ir.builder import CHECK, attributed_to, collecting, emit
+from relaxvm.ir.graph import Node, Region, Value, merge_sources
+from relaxvm.ir.primitive import Kind
+from relaxvm.ir.types import symbols_in
+
+_COMPARED_BY_CONTENT = 256  # bytes; larger constants are the same only if they are one value
+
+
+def clone(region: Region, outer: dict[Value, Value] | None = None) -> Region:
+    """A copy for passes to change. Constants and symbols are immutable, and so are shared."""
+    copies = {} if outer is None else outer
+    copies.update({param: replace(param) for param in region.params})
+    nodes = []
+    for node in region.nodes:
+        inputs = [copies.get(value, value) for value in node.inputs]
+        copy = replace(node, inputs=inputs, regions=[clone(inner, copies) for inner in node.regions])
+        copy.outputs = [replace(value, node=copy) for value in node.outputs]
+        copies.update(zip(node.outputs, copy.outputs, strict=True))
+        nodes.append(copy)
+    params, results = ([copies.get(value, value) for value in part] for part in (region.params, region.results))
+    return Region(params, nodes, results, region.defines)
+
+
+def remove_dead_code(region: Region) -> None:
+    live: set[object] = {*region.results, *symbols_in([value.type for value in region.results])}
+    kept = []
+    for node in reversed(region.nodes):
+        if node.op is CHECK or not live.isdisjoint([*node.outputs, *node.defines]):
+            for inner in node.regions:
+                remove_dead_code(inner)
+            live.update(node.uses(), node.symbols())
+            kept.append(node)
+    region.nodes = kept[::-1]
+
+
+def merge_duplicates(region: Region) -> None:
+    _merge_duplicates(region, ChainMap(), {})
+
+
+def _merge_duplicates(region: Region, seen: ChainMap[Hashable, Node], merged: dict[Value, Value]) -> None:
+    kept = []
+    for node in region.nodes:
+        node.inputs = [merged.get(value, value) for value in node.inputs]
+        for inner in node.regions:
+            _merge_duplicates(inner, seen.new_child(), merged)
+        first = node if node.regions or node.defines else seen.setdefault(_identity(node), node)
+        if first is node:
+            kept.append(node)
+        elif node.op is not CHECK:
+            first.sources = merge_sources(first.sources, node.sources)
+            merged.update(zip(node.outputs, first.outputs, strict=True))
+    region.nodes, region.results = kept, [merged.get(value, value) for value in region.results]
+
+
+def _identity(node: Node) -> Hashable:
+    if node.op is CHECK:
+        return replace(node.attrs["condition"], message="", details=())
+    inputs = (
+        value if value.data is None or value.data.nbytes > _COMPARED_BY_CONTENT else (value.type, value.data.tobytes())
+        for value in node.inputs
+    )
+    return node.op, tuple(inputs), tuple(sorted(node.attrs.items()))
+
+
+def separate_results(body: Region) -> None:
+    """Outputs belong to the caller, so each must be written by a kernel into a storage of its own."""
+    taken: set[Value] = set()
+    for position, result in enumerate(body.results):
+        stored = result
+        while view := stored.producer(ops.RESHAPE):
+            stored = view.inputs[0]
+        if stored in taken or stored.node is None or stored.node.op.kind is Kind.VM:
+            with collecting() as nodes, attributed_to(*(result.node.sources if result.node else ())):
+                body.results[position] = emit(ops.COPY, result)
+            body.nodes += nodes
+        taken.add(stored)

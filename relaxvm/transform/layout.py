@@ -1,0 +1,144 @@
+"""The layout pass.
+
+Convolution and pooling are channels-last, and importers wrap them in transposes. This pass moves
+every transpose downstream until it meets its inverse, so only those at a network's edges remain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from relaxvm.ir import dims, ops
+from relaxvm.ir.axes import inverse, permuted
+from relaxvm.ir.builder import attributed_to, emit
+from relaxvm.ir.dims import Shape
+from relaxvm.ir.graph import Node, Region, Value, merge_sources
+from relaxvm.ir.primitive import Kind
+from relaxvm.transform.rewrite import Rule, Uses, rewrite
+from relaxvm.transform.simplify import merge_reshapes
+
+
+def settle_layout(body: Region) -> None:
+    rules: dict[Any, list[Rule]] = {node.op: [_sink] for node in body.walk() if node.op.kind is Kind.ELEMENTWISE}
+    rules |= {op: [_sink] for op in (ops.CONCAT, ops.REDUCE, ops.SLICE, ops.PAD, ops.GATHER)}
+    rules |= {
+        ops.TRANSPOSE: [_merge_transposes],
+        ops.RESHAPE: [merge_reshapes, _sink_through_reshape],
+        ops.MATMUL: [_fold_into_weights],
+    }
+    rewrite(body, rules, inherit_sources=False)
+    rewrite(body, {ops.TRANSPOSE: [_unit_axes_only], ops.RESHAPE: [merge_reshapes]})
+
+
+def _merge_transposes(node: Node, uses: Uses) -> Value | None:
+    inner = node.inputs[0].producer(ops.TRANSPOSE)
+    if inner is None:
+        return None
+    with attributed_to(*merge_sources(inner.sources, node.sources)):
+        return ops.transpose(inner.inputs[0], permuted(inner.attrs["perm"], node.attrs["perm"]))
+
+
+def _sink(node: Node, uses: Uses) -> Value | None:
+    """op(transpose(x)) becomes transpose(op(x))."""
+    is_variadic = node.op.kind is Kind.ELEMENTWISE or node.op is ops.CONCAT
+    laid_out = node.inputs if is_variadic else node.inputs[:1]
+    largest = max(dims.estimate(value.tensor.size) for value in laid_out)
+    leading = [value for value in laid_out if node.op is ops.CONCAT or dims.estimate(value.tensor.size) == largest]
+    transpose = next(filter(None, (value.producer(ops.TRANSPOSE) for value in leading)), None)
+    if transpose is None or transpose.output.rank != node.output.rank:
+        return None
+    perm = transpose.attrs["perm"]
+    # A new transpose of another operand pays off only between convolutions, where it saves two.
+    is_image = perm == (0, len(perm) - 1, *range(1, len(perm) - 1))
+    if not is_image and not all(_is_free_to_undo(value, perm) for value in leading):
+        return None
+    attrs = dict(node.attrs)
+    if "axis" in attrs:
+        attrs["axis"] = perm[attrs["axis"]]
+    if "axes" in attrs:
+        attrs["axes"] = tuple(sorted(permuted(perm, attrs["axes"])))
+    if "pads" in attrs:
+        attrs["pads"] = permuted(attrs["pads"], inverse(perm))
+    result = emit(node.op, *(_undo(value, perm) for value in laid_out), *node.inputs[len(laid_out) :], **attrs)
+    with attributed_to(*transpose.sources):
+        return ops.transpose(result, perm)
+
+
+def _is_free_to_undo(value: Value, perm: Sequence[int]) -> bool:
+    transpose = value.producer(ops.TRANSPOSE)
+    return value.data is not None or (transpose is not None and transpose.attrs["perm"] == perm)
+
+
+def _undo(value: Value, perm: Sequence[int]) -> Value:
+    if value.rank == 0:
+        return value
+    if (transpose := value.producer(ops.TRANSPOSE)) and transpose.attrs["perm"] == perm:
+        return transpose.inputs[0]
+    with attributed_to():
+        return ops.transpose(ops.unsqueeze(value, range(len(perm) - value.rank)), inverse(perm))
+
+
+def _sink_through_reshape(node: Node, uses: Uses) -> Value | None:
+    """Possible when the axes that the reshape merges are neighbours before the transpose, too."""
+    transpose = node.inputs[0].producer(ops.TRANSPOSE)
+    pairs = transpose and _matching_axes(node.inputs[0].shape, node.output.shape)
+    if not transpose or not pairs:
+        return None
+    x, perm, shape = transpose.inputs[0], transpose.attrs["perm"], node.output.shape
+    groups = sorted((permuted(perm, old), new) for old, new in pairs)
+    sources = [axis for old, _ in groups for axis in old]
+    targets = [axis for _, new in groups for axis in new]
+    if targets == sorted(targets) or [axis for old, _ in groups for axis in sorted(old)] != sorted(sources):
+        return None
+    order = _with_unit_axes(targets, len(shape))
+    with attributed_to(*transpose.sources):
+        within_groups = ops.transpose(x, _with_unit_axes(sources, x.rank))
+    result = ops.reshape(within_groups, permuted(shape, order))
+    with attributed_to(*transpose.sources):
+        return ops.transpose(result, inverse(order))
+
+
+def _with_unit_axes(axes: Sequence[int], rank: int) -> list[int]:
+    """A permutation that puts `axes` in that order, and leaves the rest where they are."""
+    rest = iter(axes)
+    return [next(rest) if axis in axes else axis for axis in range(rank)]
+
+
+def _matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
+    """Cuts both shapes into the shortest runs of equal size, skipping axes of size 1."""
+    shapes = old, new
+    remaining = [[axis for axis, size in enumerate(shape) if size != 1] for shape in shapes]
+    pairs: list[tuple[list[int], list[int]]] = []
+    while all(remaining):
+        runs = [remaining[0].pop(0)], [remaining[1].pop(0)]
+        while len({*(sizes := [dims.product(permuted(*pair)) for pair in zip(shapes, runs, strict=True)])}) > 1:
+            shorter = int(dims.estimate(sizes[1]) < dims.estimate(sizes[0]))
+            if not remaining[shorter]:
+                return None
+            runs[shorter].append(remaining[shorter].pop(0))
+        pairs.append(runs)
+    return None if any(remaining) else pairs
+
+
+def _fold_into_weights(node: Node, uses: Uses) -> Value | None:
+    """A classifier that flattens a channels-first image reads the channels-last one, with its weights reordered."""
+    flat, weights = node.inputs
+    reshape = flat.producer(ops.RESHAPE)
+    transpose = reshape and reshape.inputs[0].producer(ops.TRANSPOSE)
+    if not transpose or weights.data is None or flat.rank != 2 or weights.rank != 2:
+        return None
+    perm, features = transpose.attrs["perm"], transpose.output.shape[1:]
+    if perm[0] != 0 or dims.product(features) != weights.shape[0]:
+        return None
+    rows = ops.reshape(weights, (1, *features, weights.shape[1]))
+    reordered = ops.reshape(ops.transpose(rows, (*inverse(perm), len(perm))), weights.shape)
+    with attributed_to(*flat.node.sources if flat.node else ()):
+        flat = ops.reshape(transpose.inputs[0], flat.shape)
+    return flat @ reordered
+
+
+def _unit_axes_only(node: Node, uses: Uses) -> Value | None:
+    (x,) = node.inputs
+    moved = [axis for axis in node.attrs["perm"] if x.shape[axis] != 1]
+    return ops.reshape(x, node.output.shape) if moved == sorted(moved) else None

@@ -1,0 +1,115 @@
+"""What is done to weights at compile time: batch norm and padding are folded in, and panels are packed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from relaxvm.ir import dims, ops
+from relaxvm.ir.builder import adopt, emit
+from relaxvm.ir.graph import Node, Region, Value
+from relaxvm.ir.patterns import Match, Pattern, scalar_constant
+from relaxvm.transform.rewrite import Uses, rewrite
+
+
+def fold_into_weights(body: Region) -> None:
+    """Leaves each convolution and matmul followed by at most one addition of a constant."""
+    rules = {
+        ops.multiply.op: [_fold_scale],
+        ops.add.op: [_merge_biases],
+        ops.subtract.op: [_subtract_as_bias],
+        ops.CONV: [_absorb_padding],
+    }
+    rewrite(body, rules)
+
+
+def _column_axis(node: Node) -> int | None:
+    """The axis of a node's constant weights that becomes its result's last axis."""
+    if node.op not in (ops.CONV, ops.MATMUL) or node.inputs[1].data is None:
+        return None
+    return 0 if node.op is ops.CONV else 1 if node.inputs[1].rank == 2 else None
+
+
+def _is_foldable(product: Value, uses: Uses, *per_column: Value) -> bool:
+    """Whether `product` is of constant weights and used once, and the others are finite constants along its columns."""
+    if product.node is None or _column_axis(product.node) is None or uses[product] > 1:
+        return False
+    return product.dtype in ("float32", "float64") and all(
+        value.data is not None and {*value.shape[:-1]} <= {1} and np.isfinite(value.data).all() for value in per_column
+    )
+
+
+_PRODUCT, _BIAS, _CONSTANT = Pattern(), Pattern(), Pattern()
+_BIASED = Match(ops.add.op, _PRODUCT, _BIAS)
+
+
+def _fold_scale(node: Node, uses: Uses) -> Value | None:
+    for found in (_BIASED * _CONSTANT).bind(node.output, {}):
+        if uses[found[_BIASED]] == 1 and _is_foldable(found[_PRODUCT], uses, found[_BIAS], found[_CONSTANT]):
+            return _scaled(found[_PRODUCT], found[_CONSTANT]) + found[_BIAS] * found[_CONSTANT]
+    for product, scale in (node.inputs, node.inputs[::-1]):
+        if _is_foldable(product, uses, scale):
+            return _scaled(product, scale)
+    return None
+
+
+def _scaled(product: Value, scale: Value) -> Value:
+    node = product.node
+    assert node is not None
+    x, weights = node.inputs
+    shape = [-1 if axis == _column_axis(node) else 1 for axis in range(weights.rank)]
+    return emit(node.op, x, weights * ops.reshape(scale, shape), **node.attrs)
+
+
+def _merge_biases(node: Node, uses: Uses) -> Value | None:
+    for found in (_BIASED + _CONSTANT).bind(node.output, {}):
+        if uses[found[_BIASED]] == 1 and _is_foldable(found[_PRODUCT], uses, found[_BIAS], found[_CONSTANT]):
+            return found[_PRODUCT] + (found[_BIAS] + found[_CONSTANT])
+    return None
+
+
+def _subtract_as_bias(node: Node, uses: Uses) -> Value | None:
+    x, constant = node.inputs
+    return x + -constant if constant.data is not None and x.dtype.startswith("float") else None
+
+
+def _absorb_padding(node: Node, uses: Uses) -> Value | None:
+    pad = node.inputs[0].producer(ops.PAD)
+    if pad is None or pad.attrs["mode"] != "constant" or scalar_constant(pad.inputs[1]) != 0:
+        return None
+    batch, *spatial, channels = pad.attrs["pads"]
+    if batch != (0, 0) or channels != (0, 0) or any(dims.lower(size) < 0 for pair in spatial for size in pair):
+        return None
+    window = tuple(
+        replace(axis, before=axis.before + before, after=axis.after + after)
+        for axis, (before, after) in zip(node.attrs["window"], spatial, strict=True)
+    )
+    return emit(ops.CONV, pad.inputs[0], node.inputs[1], **node.attrs | {"window": window})
+
+
+def pack_weights(body: Region, panel_width: Callable[[Node], int]) -> None:
+    """Stores constant weights in the order in which their kernel reads them."""
+    packed: dict[tuple[Value, int, int, int], Value] = {}
+
+    def pack(node: Node, uses: Uses) -> Value | None:
+        x, weights = node.inputs
+        axis, groups = _column_axis(node), node.attrs.get("groups", 1)
+        if axis is None or weights.data is None or weights.data.size == 0:
+            return None
+        if node.op is ops.CONV and weights.shape[-1] == 1 and groups > 1:
+            groups = 1  # depthwise: neighbouring channels are read together, whatever their groups
+        key = weights, axis, groups, panel_width(node)
+        if key not in packed:
+            packed[key] = adopt(_into_panels(weights.data, *key[1:]))
+        return emit(node.op, x, emit(ops.UNPACK, packed[key], shape=weights.shape, column_axis=axis), **node.attrs)
+
+    rewrite(body, {ops.CONV: [pack], ops.MATMUL: [pack]})
+
+
+def _into_panels(weights: np.ndarray, column_axis: int, groups: int, width: int) -> np.ndarray:
+    columns = weights.shape[column_axis] // groups
+    by_column = np.moveaxis(weights, column_axis, 0).reshape(groups, columns, -1)
+    padded = np.pad(by_column, [(0, 0), (0, -columns % width), (0, 0)])
+    return np.ascontiguousarray(padded.reshape(groups, -1, width, padded.shape[-1]).swapaxes(2, 3))

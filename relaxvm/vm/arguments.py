@@ -1,0 +1,69 @@
+"""Turns what callers pass into the dense arrays that kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from relaxvm.errors import Error
+from relaxvm.vm.bytecode import TensorSpec
+
+
+def in_order(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> list[Any]:
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise Error(f"inputs must be a dict from names to arrays, not {type(inputs).__name__}; {_expected(specs)}")
+    args = [inputs[spec.name] for spec in specs if spec.name in inputs]
+    if len(args) == len(specs) == len(inputs):
+        return args
+    names = [spec.name for spec in specs]
+    faults = [f"input '{name}' is missing" for name in names if name not in inputs]
+    faults += [f"there is no input named {name!r}" for name in inputs if name not in names]
+    raise Error("; ".join([*faults, _expected(specs)]))
+
+
+def as_arrays(specs: Sequence[TensorSpec], args: Sequence[Any]) -> list[np.ndarray]:
+    """Dense, aligned arrays of the right types. Shapes are checked by the bytecode."""
+    if len(args) != len(specs):
+        fault = f"input '{specs[len(args)].name}' is missing" if len(args) < len(specs) else f"got {len(args)} inputs"
+        raise Error(f"{fault}; {_expected(specs)}")
+    return [
+        arg
+        if type(arg) is np.ndarray and arg.dtype == spec.dtype and (flags := arg.flags).c_contiguous and flags.aligned
+        else _convert(spec, arg)
+        for spec, arg in zip(specs, args, strict=True)
+    ]
+
+
+def _expected(specs: Sequence[TensorSpec]) -> str:
+    return f"the model takes ({', '.join(map(str, specs))})"
+
+
+def _convert(spec: TensorSpec, arg: Any) -> np.ndarray:
+    try:
+        if isinstance(arg, np.ndarray | np.generic):
+            array = np.asarray(arg)
+        elif isinstance(arg, list | tuple | int | float):
+            array = _from_python(arg, spec.dtype)
+        elif hasattr(arg, "__dlpack__"):
+            array = np.from_dlpack(arg)
+        else:
+            raise TypeError(f"expected an array, but got {type(arg).__name__}")
+    except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
+        raise Error(f"input '{spec.name}' cannot be read: {error}") from None
+    if array.dtype.name != spec.dtype:
+        raise Error(
+            f"input '{spec.name}' has type {array.dtype.name}, but the model needs {spec.dtype}; "
+            f"convert it with .astype('{spec.dtype}')"
+        )
+    return np.require(array, spec.dtype, ["C", "A"])
+
+
+def _from_python(numbers: Any, dtype: str) -> np.ndarray:
+    """Python numbers have no width of their own, so they take the model's, if they are of its kind."""
+    array = np.array(numbers)
+    kinds = {"b": "b", "f": "iuf"}.get(np.dtype(dtype).kind, "iu")
+    return (
+        np.array(array.tolist(), dtype).reshape(array.shape) if array.dtype.kind in kinds or not array.size else array
+    )

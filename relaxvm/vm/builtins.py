@@ -1,0 +1,169 @@
+"""What bytecode can call besides kernels: storage, shapes, checks, tuples, lists and closures.
+
+Saved executables call these by name, so a builtin's name and meaning never change.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from relaxvm.errors import Error, format_shape
+from relaxvm.vm.memory import Storage, Tensor
+
+PREFIX = "vm.builtin."
+_LARGEST_DIM = 2**62  # leaves kernels room to negate or add a bound that means "to the end"
+
+F = TypeVar("F", bound=Callable[..., Any])
+Shape = tuple[int, ...]
+
+
+class Machine(Protocol):
+    def allocate(self, size: int) -> Storage: ...
+    def invoke(self, name: str, args: Sequence[Any]) -> tuple[Tensor, ...]: ...
+
+
+class Builtin(NamedTuple):
+    function: Callable[..., Any]
+    takes_machine: bool
+    # Whether it depends on shapes alone, so that a call with the same input shapes may skip it.
+    replayable: bool
+
+
+class Closure(NamedTuple):
+    function: str
+    bound: tuple[Any, ...]
+
+
+BUILTINS: dict[str, Builtin] = {}
+
+
+def builtin(*, takes_machine: bool = False, replayable: bool = True) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        BUILTINS[PREFIX + function.__name__] = Builtin(function, takes_machine, replayable)
+        return function
+
+    return register
+
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "move": lambda value: value,
+    "make_tuple": lambda *items: items,
+    "get_item": operator.getitem,
+    "tensor_dim": lambda tensor, axis: tensor.shape[axis],
+    "make_closure": lambda function, *bound: Closure(function, bound),
+    "dim_add": lambda *dims: sum(dims),
+    "dim_mul": lambda *dims: math.prod(dims),
+    "dim_floordiv": lambda a, b: a // b if b else 0,
+    "dim_mod": lambda a, b: a % b if b else a,
+    "dim_min": min,
+    "dim_max": max,
+    "dim_less": operator.lt,
+    "dim_broadcast": lambda *dims: next((dim for dim in dims if dim != 1), 1),
+}
+BUILTINS.update({PREFIX + name: Builtin(function, False, True) for name, function in _PLAIN.items()})
+
+
+@builtin(takes_machine=True)
+def alloc_storage(machine: Machine, size: int) -> Storage:
+    return machine.allocate(size)
+
+
+@builtin()
+def alloc_tensor(storage: Storage, dtype: str, shape: Sequence[int]) -> Tensor:
+    return Tensor(storage, dtype, tuple(shape))
+
+
+@builtin()
+def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return Tensor(tensor.storage, tensor.dtype, tuple(shape))
+
+
+@builtin()
+def check_inputs(specs: Sequence[tuple[str, Sequence[int | str]]], *tensors: Tensor) -> None:
+    """Checks each input against its `(name, shape)`; a string in a shape is the same size everywhere."""
+    first_seen: dict[str, tuple[str, Shape, int]] = {}
+    for (name, expected), tensor in zip(specs, tensors, strict=True):
+        shape = tensor.shape
+        if len(shape) != len(expected) or any(
+            isinstance(want, int) and want != size for want, size in zip(expected, shape, strict=True)
+        ):
+            raise Error(f"input '{name}' has shape {format_shape(shape)}, but the model needs {format_shape(expected)}")
+        for dim, size in zip(expected, shape, strict=True):
+            if isinstance(dim, str):
+                other, other_shape, other_size = first_seen.setdefault(dim, (name, shape, size))
+                if size != other_size:
+                    raise Error(
+                        f"the inputs disagree on the dimension '{dim}': it is {other_size} in '{other}' "
+                        f"{format_shape(other_shape)}, but {size} in '{name}' {format_shape(shape)}"
+                    )
+
+
+_RELATIONS: dict[str, Callable[[int, int], bool]] = {
+    "equal": operator.eq,
+    "at_most": operator.le,
+    "broadcasts": lambda size, full: size in (1, full),
+}
+
+
+@builtin()
+def check(relation: str, left: int, right: int, message: str, *details: int | Sequence[int]) -> None:
+    if not _RELATIONS[relation](left, right):
+        raise Error(message.format(*(item if isinstance(item, int) else format_shape(item) for item in details)))
+
+
+@builtin(replayable=False)
+def read_dims(tensor: Tensor) -> Shape:
+    return tuple(max(-_LARGEST_DIM, min(size, _LARGEST_DIM)) for size in tensor.numpy().ravel().tolist())
+
+
+@builtin(replayable=False)
+def read_scalar(tensor: Tensor) -> Any:
+    return tensor.numpy().item()
+
+
+@builtin(replayable=False)
+def resolve_shape(target: Tensor, old_shape: Sequence[int], zero_copies: bool) -> Shape:
+    """Works out the 0 and -1 entries of a reshape's target."""
+    given = target.numpy().ravel().tolist()
+    shape = [
+        old_shape[axis] if size == 0 and zero_copies and axis < len(old_shape) else size
+        for axis, size in enumerate(given)
+    ]
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        shape[shape.index(-1)] = math.prod(old_shape) // known
+    if any(size < 0 for size in shape) or math.prod(shape) != math.prod(old_shape):
+        raise Error(f"cannot reshape {format_shape(old_shape)} to {format_shape(given)}")
+    return tuple(shape)
+
+
+@builtin(replayable=False)
+def make_list() -> list[Tensor]:
+    return []
+
+
+@builtin(replayable=False)
+def append(items: list[Tensor], item: Tensor) -> None:
+    items.append(item)
+
+
+@builtin(takes_machine=True, replayable=False)
+def stack(machine: Machine, items: list[Tensor], dtype: str, shape_if_none: Sequence[int]) -> Tensor:
+    shape = items[0].shape if items else tuple(shape_if_none)
+    for item in items:
+        if item.shape != shape:
+            raise Error(f"the loop collected values of shapes {format_shape(shape)} and {format_shape(item.shape)}")
+    size = len(items) * math.prod(shape) * np.dtype(dtype).itemsize
+    result = Tensor(machine.allocate(size), dtype, (len(items), *shape))
+    if items:
+        np.stack([item.numpy() for item in items], out=result.numpy())
+    return result
+
+
+@builtin(takes_machine=True, replayable=False)
+def invoke_closure(machine: Machine, closure: Closure, *args: Tensor) -> tuple[Tensor, ...]:
+    return machine.invoke(closure.function, closure.bound + args)

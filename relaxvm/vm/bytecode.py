@@ -1,0 +1,117 @@
+"""The register bytecode: four instructions, and a disassembler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from relaxvm.errors import Source, format_shape
+
+
+class Register(NamedTuple):
+    number: int
+
+    def __repr__(self) -> str:
+        return f"%{self.number}"
+
+
+class Constant(NamedTuple):
+    """A tensor in the executable's constant pool."""
+
+    number: int
+
+    def __repr__(self) -> str:
+        return f"c[{self.number}]"
+
+
+class Literal(NamedTuple):
+    """Any JSON value."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+Operand = Register | Constant | Literal
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: str  # "builtin", "function", or a kernel's backend
+    callee: str
+    args: tuple[Operand, ...]
+    result: Register | None = None
+    nodes: tuple[Source, ...] = ()  # what this call computes of the user's model
+    lookups: tuple[Source | None, ...] = ()  # whom to blame when each of a kernel's index checks fails
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.kind not in ("builtin", "function")
+
+
+@dataclass(frozen=True)
+class Ret:
+    values: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class If:
+    """Falls through when the register holds a true value, and otherwise jumps by `offset`."""
+
+    condition: Register
+    offset: int
+
+
+@dataclass(frozen=True)
+class Goto:
+    offset: int
+
+
+Instruction = Call | Ret | If | Goto
+
+
+class TensorSpec(NamedTuple):
+    """An input or an output. A string in its shape is a dynamic dimension."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{format_shape(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Function:
+    """The inputs arrive in the first registers. Every output is in a storage of its own."""
+
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    registers: int
+    code: tuple[Instruction, ...]
+    storages: tuple[int | str, ...]  # the planned size in bytes of each intermediate storage
+
+    def calls(self) -> Iterator[Call]:
+        return (instruction for instruction in self.code if isinstance(instruction, Call))
+
+    def signature(self) -> str:
+        return f"{self.name}({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})"
+
+
+def disassemble(function: Function) -> str:
+    lines = [f"@{function.signature()}"]
+    for position, instruction in enumerate(function.code):
+        match instruction:
+            case Call(callee=callee, args=args, result=result):
+                text = f"call  {callee}({', '.join(map(repr, args))})" + (f" -> {result!r}" if result else "")
+            case Ret(values):
+                text = f"ret   {', '.join(map(repr, values))}"
+            case If(condition, offset):
+                text = f"if    {condition!r} else {position + offset}"
+            case Goto(offset):
+                text = f"goto  {position + offset}"
+        lines.append(f"{position:5}  {text}")
+    return "\n".join(lines)

@@ -1,0 +1,82 @@
+"""A compiled model: bytecode, constants and object code."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from relaxvm.errors import Error
+from relaxvm.vm.bytecode import Function, TensorSpec, disassemble
+
+
+class Platform(NamedTuple):
+    """What a machine needs in order to run the object code."""
+
+    description: str
+    triple: str
+    features: tuple[str, ...]
+
+
+class Kernel(NamedTuple):
+    """An object file that defines one kernel, under `symbol`."""
+
+    symbol: str
+    code: bytes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Executable:
+    """What `relaxvm.compile` and `relaxvm.load` return. It holds native code: trust it like a shared library."""
+
+    _platform: Platform
+    _functions: dict[str, Function]
+    _kernels: dict[str, Kernel]
+    _constants: list[np.ndarray]
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        """The name, dtype and shape of each input of `main`."""
+        return list(self._function("main").inputs)
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return list(self._function("main").outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from relaxvm.vm import file_format
+
+        file_format.save(self, path)
+
+    def as_text(self) -> str:
+        """The bytecode, disassembled."""
+        return "\n\n".join(disassemble(function) for function in self._functions.values())
+
+    def stats(self) -> str:
+        """A summary: target, signatures, planned memory, constants and kernels."""
+        lines = [f"Target:    {self._platform.description} ({self._platform.triple})"]
+        for function in self._functions.values():
+            calls = sum(call.is_kernel for call in function.calls())
+            fixed = sum(size for size in function.storages if isinstance(size, int))
+            dynamic = "".join(f" + {size}" for size in function.storages if isinstance(size, str))
+            lines += [
+                f"Function:  {function.signature()}",
+                f"           {len(function.code)} instructions, {calls} kernel calls",
+                f"           {len(function.storages)} intermediate storages, of {fixed}{dynamic} bytes",
+            ]
+        code_size = sum(len(kernel.code) for kernel in self._kernels.values())
+        lines += [
+            f"Constants: {len(self._constants)}, of {sum(array.nbytes for array in self._constants)} bytes",
+            f"Kernels:   {len(self._kernels)}, of {code_size} bytes",
+        ]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Executable {'; '.join(function.signature() for function in self._functions.values())}>"
+
+    def _function(self, name: str) -> Function:
+        if name not in self._functions:
+            raise Error(f"the executable has no function '{name}'; it has {', '.join(map(repr, self._functions))}")
+        return self._functions[name]

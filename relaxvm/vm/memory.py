@@ -1,0 +1,67 @@
+"""Storages, and the tensors that view them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from relaxvm.errors import Error, format_shape
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    try:
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise Error(f"cannot allocate {size} bytes") from None
+    start = -address_of(raw) % ALIGNMENT
+    return raw[start : start + size]
+
+
+def as_array(buffer: np.ndarray, dtype: str | np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.ndarray(shape, dtype, buffer)
+    except ValueError:
+        raise Error(f"cannot make a tensor of shape {format_shape(shape)}") from None
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = as_array(aligned_bytes(array.nbytes), array.dtype, array.shape)
+    copy[...] = array
+    return copy
+
+
+class Storage:
+    """A block of memory. While a call is being recorded it has a size, but no buffer yet."""
+
+    __slots__ = ("address", "buffer", "size")
+
+    def __init__(self, size: int, buffer: np.ndarray | None = None) -> None:
+        self.size = size
+        self.buffer = buffer
+        self.address = 0 if buffer is None else address_of(buffer)
+
+
+class Tensor(NamedTuple):
+    """A dense, row-major view of the start of a storage."""
+
+    storage: Storage
+    dtype: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(array: np.ndarray) -> Tensor:
+        return Tensor(Storage(array.nbytes, array), array.dtype.name, array.shape)
+
+    def numpy(self) -> np.ndarray:
+        assert self.storage.buffer is not None, "a recorded tensor has no contents"
+        return as_array(self.storage.buffer, self.dtype, self.shape)
+
+    def __str__(self) -> str:
+        return self.dtype + format_shape(self.shape)

@@ -1,0 +1,182 @@
+"""A profile, as a table, CSV or JSON. The formats follow those of TVM's former VM profiler."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relaxvm.errors import Error
+
+VERSION = 1
+FORMAT = "Report format"  # its key in the configuration; TVM's reports have none
+
+NAME, DURATION, PERCENT, DEVICE, COUNT, SHAPES = _LEADING_COLUMNS = (
+    "Name",
+    "Duration (us)",
+    "Percent",
+    "Device",
+    "Count",
+    "Argument Shapes",
+)
+SPREAD, NODES = "Spread (us)", "Nodes"
+_NODES_WIDTH = 60
+
+
+class Duration(float):
+    microseconds = property(float)
+
+
+class Percent(float):
+    percent = property(float)
+
+
+class Ratio(float):
+    ratio = property(float)
+
+
+class Count(int):
+    value = property(int)
+
+
+Metric = str | Duration | Percent | Ratio | Count
+Row = dict[str, Metric]
+
+_KINDS: dict[str, Any] = {"string": str, "microseconds": Duration, "percent": Percent, "ratio": Ratio, "count": Count}
+
+
+@dataclass(repr=False)
+class Report:
+    """`calls` has a dict of metrics for each call, in program order. Metrics are strings or numbers."""
+
+    calls: list[Row]
+    device_metrics: dict[str, Row]
+    configuration: Row
+
+    def table(self, sort: bool = True, aggregate: bool = True, col_sums: bool = True) -> str:
+        """`aggregate` merges the rows that share a name, shapes and device; `sort` puts the longest first."""
+        rows = _aggregate(self.calls) if aggregate else list(self.calls)
+        if sort:
+            rows.sort(key=lambda row: -float(row.get(DURATION, 0)))
+        footer: list[Row] = [{NAME: "-" * 10}]
+        if col_sums:
+            sums = _merge([{key: row[key] for key in (DURATION, PERCENT, COUNT) if key in row} for row in rows])
+            footer.append(sums | {NAME: "Sum"})
+        footer += self.device_metrics.values()
+        extras = dict.fromkeys(key for row in rows + footer for key in row if key not in _LEADING_COLUMNS)
+        columns = [_format_column(key, rows + footer) for key in (*_LEADING_COLUMNS, *extras)]
+        lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+        lines += ["", "Configuration", "-" * 13]
+        return "\n".join(lines + [f"{key}: {_format_metric(value)}" for key, value in self.configuration.items()])
+
+    def csv(self) -> str:
+        """One row for each call, with the headers in alphabetical order."""
+        text = io.StringIO()
+        writer = csv.DictWriter(text, sorted({key for call in self.calls for key in call}), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.calls)
+        return text.getvalue()
+
+    def json(self) -> str:
+        return json.dumps(
+            {
+                "calls": [_encode_row(call) for call in self.calls],
+                "device_metrics": {device: _encode_row(row) for device, row in self.device_metrics.items()},
+                "configuration": _encode_row(self.configuration),
+            }
+        )
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Report:
+        """Reads what `json()` wrote, or a report of TVM's."""
+        try:
+            document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise Error(f"the report is not valid JSON: {error}") from None
+        if not isinstance(document, dict) or not isinstance(document.get("calls"), list):
+            raise Error("this JSON is not a report: it has no list of 'calls'")
+        configuration = _decode_row(document.get("configuration", {}), "configuration")
+        if configuration.get(FORMAT, VERSION) != VERSION:
+            raise Error(f"the report has format {configuration[FORMAT]}, but this relaxvm reads {VERSION}; upgrade it")
+        devices = _as_object(document.get("device_metrics", {}), "device_metrics")
+        return Report(
+            [_decode_row(call, f"call {number}") for number, call in enumerate(document["calls"])],
+            {device: _decode_row(row, f"device '{device}'") for device, row in devices.items()},
+            configuration,
+        )
+
+    def __repr__(self) -> str:
+        return self.table()
+
+
+def join_names(names: Iterable[str]) -> str:
+    """Names separated by commas. One that itself holds a comma or a quote is quoted as in CSV."""
+    return ", ".join('"' + name.replace('"', '""') + '"' if {*name} & {*',"\n'} else name for name in names)
+
+
+def _aggregate(calls: Sequence[Row]) -> list[Row]:
+    groups: dict[tuple[Metric | None, ...], list[Row]] = {}
+    for call in calls:
+        groups.setdefault((call.get(NAME), call.get(SHAPES), call.get(DEVICE)), []).append(call)
+    return [_merge(group) for group in groups.values()]
+
+
+def _merge(rows: Sequence[Row]) -> Row:
+    merged: Row = {}
+    for key in dict.fromkeys(key for row in rows for key in row):
+        values: list[Any] = [row[key] for row in rows if key in row]
+        kind = type(values[0])
+        if any(isinstance(value, str) for value in values):
+            merged[key] = ", ".join(dict.fromkeys(str(value) for value in values if value != ""))
+        else:
+            merged[key] = kind(sum(values) / len(values) if kind is Ratio else sum(values))
+    return merged
+
+
+def _format_metric(value: Metric) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def _format_column(key: str, rows: Sequence[Row]) -> list[str]:
+    cells = [key, *(_format_metric(row.get(key, "")) for row in rows)]
+    if key == NODES:
+        cells = [cell if len(cell) <= _NODES_WIDTH else cell[: _NODES_WIDTH - 3] + "..." for cell in cells]
+    is_numeric = any(isinstance(row.get(key), int | float) for row in rows)
+    width = max(map(len, cells))
+    return [cell.rjust(width) if is_numeric else cell.ljust(width) for cell in cells]
+
+
+def _encode_row(row: Mapping[str, Metric]) -> dict[str, Any]:
+    def kind_of(value: Metric) -> str:
+        return next((name for name, kind in _KINDS.items() if isinstance(value, kind)), None) or (
+            "count" if isinstance(value, int) else "ratio"
+        )
+
+    return {key: {kind_of(value): value} for key, value in row.items()}
+
+
+def _as_object(item: Any, where: str) -> dict[str, Any]:
+    if not isinstance(item, dict):
+        raise Error(f"the report's {where} must be a JSON object, not {item!r}")
+    return item
+
+
+def _decode_row(row: Any, where: str) -> Row:
+    decoded: Row = {}
+    for key, wrapped in _as_object(row, where).items():
+        match list(wrapped.items()) if isinstance(wrapped, dict) else None:
+            case [("string", str(value))] if key not in (DURATION, PERCENT, COUNT):
+                decoded[key] = value
+            case [("count", int(count))] if abs(count) < 2**63:
+                decoded[key] = Count(count)
+            case [("microseconds" | "percent" | "ratio" as kind, int(n) | float(n))] if abs(n) < math.ldexp(1, 1000):
+                decoded[key] = _KINDS[kind](n)
+            case _:
+                raise Error(f"the report's {where} has a malformed value for '{key}': {wrapped!r}")
+    return decoded
