@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 Dim: TypeAlias = "int | Symbolic"
@@ -18,6 +18,8 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
 _creation_order = itertools.count()
+# Unrolled templates ask the same questions many times over.
+_remembered = lru_cache(maxsize=1 << 14)
 
 
 class Symbolic:
@@ -43,12 +45,12 @@ class Symbolic:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
-        return _normalize(_add_terms(terms(self), terms(other)))
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
-        return _normalize(_multiply_terms(terms(self), terms(other)))
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -146,7 +148,9 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` provably holds. False means "not known"."""
-    return _never_negative(b - a, depth=3)
+    if upper(a) <= lower(b) or lower(a) > upper(b):
+        return upper(a) <= lower(b)
+    return _never_negative(b - a, 3)
 
 
 def floordiv(a: Dim, b: Dim) -> Dim:
@@ -290,6 +294,18 @@ def _is_capped_copy(dim: Dim, others: Shape) -> bool:
     return lower(cap) > 1 and original in others
 
 
+@_remembered
+def _add(a: Dim, b: Dim) -> Dim:
+    total = _add_terms(terms(a), terms(b))
+    return _from_terms(total) if isinstance(b, int) else _normalize(total)
+
+
+@_remembered
+def _multiply(a: Dim, b: Dim) -> Dim:
+    total = _multiply_terms(terms(a), terms(b))
+    return _from_terms(total) if isinstance(b, int) else _normalize(total)
+
+
 def _add_terms(a: Terms, b: Terms) -> Terms:
     total = dict(a)
     for monomial, factor in b.items():
@@ -315,7 +331,10 @@ def _term_bounds(monomial: Monomial, factor: int) -> tuple[float, float]:
 
 
 def _normalize(polynomial: Terms) -> Dim:
-    polynomial = _rejoin_remainders(polynomial)
+    return _from_terms(_rejoin_remainders(polynomial))
+
+
+def _from_terms(polynomial: Terms) -> Dim:
     if not polynomial:
         return 0
     if len(polynomial) == 1:
@@ -364,6 +383,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@_remembered
 def _never_negative(dim: Dim, depth: int) -> bool:
     if lower(dim) >= 0:
         return True
@@ -390,6 +410,7 @@ def _symbolic_bounds(atom: Atom, from_above: bool) -> Iterator[Dim]:
             yield atom.args[0]
 
 
+@_remembered
 def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if b == 0:
         return 0, a
@@ -399,7 +420,7 @@ def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
         quotient, remainder = _divide(-a, -b)
         return quotient, -remainder
     whole, rest = _split_multiples(a, b)
-    if rest == 0 or (lower(rest) >= 0 and at_most(rest + 1, b)):
+    if rest == 0 or (lower(rest) >= 0 and at_most(rest, b - 1)):
         return whole, rest
     if not isinstance(b, int):
         natural = lower(a) >= 0 and lower(b) >= 0

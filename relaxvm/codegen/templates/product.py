@@ -19,7 +19,7 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.scalar import Expr
 
-_UNROLL = 4
+_FMAS_PER_ITERATION = 48
 _LINE_BYTES = 64
 
 
@@ -63,7 +63,7 @@ def emit_product(k: KernelBuilder, product: Product) -> None:
     items = dims.product(product.grid) * panels
     # When a few items do not divide among the threads, each is cut into as many parts as there are threads.
     is_uneven = dims.is_less(0, items % THREADS) * dims.is_less(items, 8 * THREADS)
-    parts = 1 if dims.upper(product.max_rows) <= tile.rows else 1 + (THREADS - 1) * is_uneven
+    parts = 1 if dims.upper(product.max_rows) <= tile.rows else dims.maximum(THREADS * is_uneven, 1)
     cycles = items * product.max_rows * (product.segments * product.run + 8) * tile.vectors // 2
     staged = k.var("staged", scalar.index_value(-1))
     with k.parallel([*product.grid, panels, parts], cycles) as (*position, panel, part):
@@ -162,7 +162,7 @@ class _PanelProduct:
                 for vector in range(tile.vectors):
                     k.assign(totals[row, vector], scalar.apply("fma", left, right[vector], totals[row, vector]))
 
-        unroll = 1 if prefetch_from is None else _UNROLL
+        unroll = 1 if prefetch_from is None else min(max(_FMAS_PER_ITERATION // len(cells), 1), 4)
         if isinstance(self.run, int) and largest_divisor(self.run, unroll) > 1:
             unroll = largest_divisor(self.run, unroll)
         for local in k.range("segment", self.segments_per_slice):

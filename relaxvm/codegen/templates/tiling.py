@@ -49,9 +49,9 @@ def choose_tile(target: Target, dtype: str, rows: Dim, columns: Dim, width: Dim 
 
 def _step_cycles(target: Target, rows: int, vectors: int) -> float:
     """One step along the depth, on a core with two FMA units of latency four."""
-    arithmetic = max(rows * vectors / 2, 4.5)
+    arithmetic = max(rows * vectors / 2, 4.5) + 1.5  # the loop itself costs a little
     loads = (rows + vectors) / 2
-    panel_stream = vectors * target.vector_bytes / 24
+    panel_stream = vectors * target.vector_bytes / 32
     return max(arithmetic, loads, panel_stream) + 0.1 * loads + 0.1 * panel_stream
 
 
