@@ -51,6 +51,7 @@ class Var(Expr):
 
     name: str
     lane: Lane | None
+    is_mutable: bool = False
 
     def indices(self) -> Sequence[Dim]:
         return (self.lane,) if self.lane else ()

@@ -42,10 +42,12 @@ class KernelBuilder:
 
     def var(self, name: str, value: Expr, lane: Lane | None = None) -> Var:
         variable = Var(value.dtype, name, lane)
-        self.assign(variable, value)
+        self.add(Assign(variable, value))
         return variable
 
     def assign(self, destination: Var | Load, value: Expr) -> None:
+        if isinstance(destination, Var):
+            destination.is_mutable = True
         self.add(Assign(destination, scalar.cast(value, destination.dtype)))
 
     @contextmanager

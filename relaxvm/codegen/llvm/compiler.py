@@ -40,12 +40,13 @@ class Compiler:
         _emit_entry(source, kernel, _emit_job(source, kernel, _emit_body(source, kernel, self.target)))
         module = llvm.parse_assembly(str(source), llvm.create_context())
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        # Templates have already chosen the vectors and the unrolling.
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        options.loop_interleaving = False
-        passes = llvm.create_pass_builder(self._machine, options)
-        passes.getModulePassManager().run(module, passes)
+        # Templates chose the vectors and the unrolling, and the emitter hoisted the index arithmetic.
+        # LLVM's standard pipeline would double the compile time, and find nothing more.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
         return module
 
     def object_code(self, module: Any) -> bytes:
@@ -71,8 +72,9 @@ def _define(module: Any, name: str, params: Sequence[LLVMType], linkage: str = "
 
 def _read_dims(builder: Builder, kernel: Kernel, dims: LLVMValue, pool: LLVMValue) -> Indices:
     indices = Indices(builder, {})
-    indices.known.update({symbol: builder.read(dims, slot, I64) for slot, symbol in enumerate(kernel.dims)})
-    indices.known[THREADS] = builder.read(pool, _POOL_THREADS, I64)
+    for slot, symbol in enumerate(kernel.dims):
+        indices.bind(symbol, builder.read(dims, slot, I64))
+    indices.bind(THREADS, builder.read(pool, _POOL_THREADS, I64))
     return indices
 
 

@@ -35,7 +35,8 @@ class Emitter:
     def __init__(self, indices: Indices, target: Target, cursor: LLVMValue, status: LLVMValue) -> None:
         self.indices, self.builder = indices, indices.builder
         self.target, self.cursor, self.status = target, cursor, status
-        self.slots: dict[Var, LLVMValue] = {}
+        self.slots: dict[Var, LLVMValue] = {}  # of the variables that are assigned again
+        self.constants: dict[Var, LLVMValue] = {}  # the values of the others
         self.values: dict[Expr, LLVMValue] = {}  # within one statement, nothing is assigned
         self.mask: LLVMValue | None = None  # the lanes that may touch memory; None for all
 
@@ -46,21 +47,22 @@ class Emitter:
                 case Assign(destination, value):
                     self._assign(destination, value)
                 case Let(symbol, value):
-                    self.indices.known[symbol] = self.indices.value(value)
+                    self.indices.bind(symbol, self.indices.value(value))
                 case For(parallel=True):
                     self._parallel(statement)
                 case For():
                     self._loop(statement, self.indices.value(statement.start), self.indices.value(statement.stop))
                 case If(condition, body):
-                    with self.builder.when(self.expr(condition)), self.indices.scope():
+                    holds = self.expr(condition)
+                    with self.indices.scope(), self.builder.when(holds):
                         self.block(body)
                 case Prefetch(location):
                     address = self.indices.address(location.buffer, location.offset)
                     self.builder.intrinsic("prefetch", address, I32(0), I32(2), I32(1), result=VOID)
 
     def _loop(self, loop: For, start: LLVMValue, stop: LLVMValue) -> None:
-        with self.builder.loop(start, stop) as counter, self.indices.scope():
-            self.indices.known[loop.symbol] = counter
+        with self.indices.scope(), self.builder.loop(start, stop) as counter:
+            self.indices.bind(loop.symbol, counter)
             self.block(loop.body)
 
     def _parallel(self, loop: For) -> None:
@@ -82,6 +84,9 @@ class Emitter:
             self.indices.store(destination, result, self.mask)
             return
         result = self.builder.splat(result, destination.lane and destination.lane.width)
+        if not destination.is_mutable:
+            self.constants[destination] = result
+            return
         if destination not in self.slots:
             self.slots[destination] = self.builder.stack_slot(result.type)
         elif self.mask is not None:
@@ -96,6 +101,8 @@ class Emitter:
     def _emit(self, expr: Expr) -> LLVMValue:
         builder = self.builder
         match expr:
+            case Var(is_mutable=False):
+                return self.constants[expr]
             case Var():
                 return builder.load(
                     self.slots[expr], typ=widened(register_type(expr.dtype), expr.lane and expr.lane.width)
@@ -160,8 +167,8 @@ class Emitter:
         start = builder.splat(self.expr(scalar.identity(expr.combiner, expr.dtype)), self.indices.width(expr.symbols))
         slot = builder.stack_slot(start.type)
         builder.store(start, slot)
-        with builder.loop(int64(0), self.indices.value(expr.extent)) as counter, self._scope():
-            self.indices.known[expr.symbol] = counter
+        with self._scope(), builder.loop(int64(0), self.indices.value(expr.extent)) as counter:
+            self.indices.bind(expr.symbol, counter)
             term = self.expr(expr.body)
             builder.store(self._combine(expr.combiner, expr.dtype, builder.load(slot, typ=start.type), term), slot)
         return builder.load(slot, typ=start.type)
@@ -187,7 +194,7 @@ class Emitter:
         position = builder.select(builder.icmp_signed("<", given, zero), builder.add(given, extent), given)
 
         def read() -> LLVMValue:
-            self.indices.known[expr.symbol] = position
+            self.indices.bind(expr.symbol, position)
             return self.expr(expr.body)
 
         def fail() -> LLVMValue:

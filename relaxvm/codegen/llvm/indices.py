@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial, reduce
 
 from llvmlite import ir
 
@@ -13,7 +12,6 @@ from relaxvm import dtypes
 from relaxvm.codegen.llvm.values import (
     I8,
     I64,
-    POINTER,
     VOID,
     Builder,
     LLVMValue,
@@ -29,35 +27,65 @@ from relaxvm.ir.dims import Apply, Dim, Monomial, Symbol
 
 
 class Indices:
-    """Evaluates dimensions, remembering each result for as long as its block dominates what follows."""
+    """Evaluates dimensions, each once, and outside every loop and branch that it does not depend on."""
 
     def __init__(self, builder: Builder, pointers: dict[Buffer, LLVMValue]) -> None:
         self.builder = builder
         self.pointers = pointers
-        self.known: ChainMap[object, LLVMValue] = ChainMap()
+        self._known: list[dict[object, LLVMValue]] = [{}]  # for each open scope, outermost first
+        self._openers: list[ir.Block] = []  # the block from which each inner scope was entered
+        self._depths: dict[Symbol, int] = {}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        self.known = self.known.new_child()
+        """To be opened before the branch that enters a loop or a conditional."""
+        self._openers.append(self.builder.block)
+        self._known.append({})
         yield
-        self.known = self.known.parents
+        self._known.pop()
+        self._openers.pop()
+
+    def bind(self, symbol: Symbol, value: LLVMValue) -> None:
+        self._depths[symbol] = len(self._openers)
+        self._known[-1][symbol] = value
 
     def value(self, dim: Dim) -> LLVMValue:
         if isinstance(dim, int):
             return int64(dim)
         if isinstance(dim, Lane):
             return ir.Constant(ir.VectorType(I64, dim.width), list(range(dim.width)))
-        if dim not in self.known:
-            assert not isinstance(dim, Symbol), f"the symbol {dim} is not bound"
-            if isinstance(dim, Apply):
-                self.known[dim] = self._apply(dim)
-            else:
-                self.known[dim] = reduce(self._add, (self._term(*term) for term in _outermost_first(dim)))
-        return self.known[dim]
+        if isinstance(dim, Symbol):
+            return self._known[self._depths[dim]][dim]
+        if isinstance(dim, Apply):
+            return self._once(dim, self._depth([dim]), lambda: self._apply(dim))
+        return self._accumulate(None, dim, lambda total, term: self.builder.add(*self.builder.alike(total, term)))
+
+    def _depth(self, parts: Iterable[Dim]) -> int:
+        return max((self._depths.get(symbol, 0) for symbol in dims.symbols_of(parts)), default=0)
+
+    def _once(self, key: object, depth: int, compute: Callable[[], LLVMValue]) -> LLVMValue:
+        known = self._known[depth]
+        if key not in known:
+            with self.builder.inserting_into(self._openers[depth]) if depth < len(self._openers) else nullcontext():
+                known[key] = compute()
+        return known[key]
+
+    def _accumulate(self, total: LLVMValue, dim: Dim, add: Callable[[LLVMValue, LLVMValue], LLVMValue]) -> LLVMValue:
+        """Adds the terms from the outermost inward, and the constant last, where an instruction can absorb it."""
+        depth = 0
+        for monomial, factor in sorted(dims.terms(dim).items(), key=lambda term: (not term[0], self._depth(term[0]))):
+            term = self._once((monomial, factor), self._depth(monomial), partial(self._term, monomial, factor))
+            depth = max(depth, self._depth(monomial))
+            key = id(total), monomial, factor
+            total = term if total is None else self._once(key, depth, partial(add, total, term))
+        return total
 
     def varying(self, symbols: frozenset[Symbol]) -> list[Symbol]:
         """Those that differ from lane to lane."""
-        return [s for s in symbols if isinstance(s, Lane) or (s in self.known and width_of(self.known[s]))]
+        return [symbol for symbol in symbols if self._is_open(symbol) and width_of(self.value(symbol))]
+
+    def _is_open(self, symbol: Symbol) -> bool:
+        return isinstance(symbol, Lane) or any(symbol in known for known in self._known)
 
     def width(self, symbols: frozenset[Symbol]) -> int | None:
         return next((width_of(self.value(symbol)) for symbol in self.varying(symbols)), None)
@@ -66,13 +94,8 @@ class Indices:
         return self.builder.icmp_signed(relation, *self.builder.alike(a, b))
 
     def address(self, buffer: Buffer, offset: Dim) -> LLVMValue:
-        """Adds the terms from the outermost loop's inward, so that LLVM can hoist each partial sum."""
-        pointer = self.pointers[buffer]
-        for term in _outermost_first(offset):
-            if (pointer, term) not in self.known:
-                self.known[pointer, term] = self.builder.offset(pointer, self._term(*term), memory_type(buffer.dtype))
-            pointer = self.known[pointer, term]
-        return pointer
+        step = partial(self.builder.offset, element=memory_type(buffer.dtype))
+        return self._accumulate(self.pointers[buffer], offset, step)
 
     def load(self, location: Load, mask: LLVMValue | None) -> LLVMValue:
         builder, size = self.builder, dtypes.ITEM_SIZE[location.dtype]
@@ -112,26 +135,25 @@ class Indices:
         if len(varying) == 1 and isinstance(varying[0], Lane) and dims.stride_of(offset, varying[0]) == 1:
             return self.address(location.buffer, offset - varying[0]), width
         pointers = self.builder.offset(self.pointers[location.buffer], self.value(offset), memory_type(location.dtype))
-        assert pointers.type == widened(POINTER, width)
         return pointers, width
 
-    def _add(self, a: LLVMValue, b: LLVMValue) -> LLVMValue:
-        return self.builder.add(*self.builder.alike(a, b))
-
     def _term(self, monomial: Monomial, factor: int) -> LLVMValue:
-        if (monomial, factor) not in self.known:
-            factors = [*map(self.value, monomial), *[int64(factor)] * (factor != 1 or not monomial)]
-            self.known[monomial, factor] = reduce(lambda a, b: self.builder.mul(*self.builder.alike(a, b)), factors)
-        return self.known[monomial, factor]
+        factors = [*map(self.value, monomial), *[int64(factor)] * (factor != 1 or not monomial)]
+        return reduce(lambda a, b: self.builder.mul(*self.builder.alike(a, b)), factors)
 
     def _apply(self, dim: Apply) -> LLVMValue:
         builder = self.builder
-        zero, one, *args = builder.alike(int64(0), int64(1), *map(self.value, dim.args))
+        one, *args = builder.alike(int64(1), *map(self.value, dim.args))
         if dim.function == "broadcast":
             return reduce(lambda a, b: builder.select(builder.icmp_signed("==", a, one), b, a), args)
         if dim.function in ("min", "max"):
             return builder.intrinsic("s" + dim.function, *args)
-        a, b = args
+        # Seeing a division, LLVM's strength reduction may redo it inside the loop that it was hoisted from.
+        return builder.opaque(self._divide(dim, *args))
+
+    def _divide(self, dim: Apply, a: LLVMValue, b: LLVMValue) -> LLVMValue:
+        builder = self.builder
+        zero, one, a = builder.alike(int64(0), int64(1), a)
         if not isinstance(dim.args[1], int):
             b = builder.intrinsic("smax", b, one)  # sizes may be zero, and nothing may trap
         if dims.lower(dim.args[0]) >= 0:
@@ -140,12 +162,3 @@ class Indices:
         flip = builder.sext(builder.icmp_signed("<", a, zero), a.type)
         quotient = builder.xor(builder.udiv(builder.xor(a, flip), b), flip)
         return quotient if dim.function == "floordiv" else builder.sub(a, builder.mul(quotient, b))
-
-
-def _outermost_first(dim: Dim) -> list[tuple[Monomial, int]]:
-    """Inner loops' symbols are made later. The constant comes last, to be folded into the instruction."""
-
-    def depth(term: tuple[Monomial, int]) -> float:
-        return max((symbol.order for symbol in dims.symbols_of(term[0])), default=float("inf"))
-
-    return sorted(dims.terms(dim).items(), key=depth)

@@ -89,6 +89,12 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             result = self.insert_element(result, function(*(self.extract_element(arg, lane) for arg in args)), lane)
         return result
 
+    def opaque(self, value: LLVMValue) -> LLVMValue:
+        """The same integer, by way of an empty piece of assembly that the optimizer cannot see through."""
+        if width_of(value):
+            return value
+        return self.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+
     def any_lane(self, mask: LLVMValue) -> LLVMValue:
         return mask if width_of(mask) is None else self.intrinsic("vector.reduce.or", mask, result=I1)
 
@@ -101,9 +107,21 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """One of an array of 8-byte words."""
         return self.load(self.offset(pointer, int64(slot), I64), typ=type)
 
+    @contextmanager
+    def inserting_into(self, block: ir.Block) -> Iterator[None]:
+        """Like `goto_block`, but it nests."""
+
+        def go_to(place: ir.Block) -> None:
+            self.position_before(place.terminator) if place.is_terminated else self.position_at_end(place)
+
+        previous = self.block
+        go_to(block)
+        yield
+        go_to(previous)
+
     def stack_slot(self, type: LLVMType) -> LLVMValue:
         """Allocated in the entry block, where LLVM promotes it to registers."""
-        with self.goto_block(self.function.entry_basic_block):
+        with self.inserting_into(self.function.entry_basic_block):
             slot = self.alloca(type)
         slot.type = POINTER
         return slot
