@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from relaxvm import files
+from relaxvm.codegen import tir
 from relaxvm.codegen.bytecode_emitter import ConstantPool, emit_function
 from relaxvm.codegen.kernels import KernelTable, panel_width
 from relaxvm.codegen.llvm.compiler import Compiler, symbol_of
@@ -104,19 +106,28 @@ def build(
         if os.environ.get("RELAXVM_VERIFY"):
             verify(module)
 
-    table, constants, compiler = KernelTable(target, use_templates=optimize), ConstantPool(), Compiler(target)
+    table, constants = KernelTable(target, use_templates=optimize), ConstantPool()
     functions = {name: emit_function(function, table, constants) for name, function in module.functions.items()}
-    kernels = {}
-    for number, kernel in enumerate(table.kernels.values()):
-        report(kernel.name, number, len(table.kernels))
-        write(f"kernels/{kernel.name}.tir", partial(format_kernel, kernel))
-        optimized = compiler.optimized_module(kernel)
-        write(f"kernels/{kernel.name}.ll", optimized.__str__)
-        write(f"kernels/{kernel.name}.s", partial(compiler.assembly, optimized))
-        kernels[kernel.name] = Kernel(symbol_of(kernel), compiler.object_code(optimized))
+    kernels = _compile_kernels(list(table.kernels.values()), Compiler(target), write, report)
     executable = Executable(target.platform, functions, kernels, constants.arrays)
     write("bytecode.txt", executable.as_text)
     return executable
+
+
+def _compile_kernels(
+    kernels: Sequence[tir.Kernel], compiler: Compiler, write: Callable[..., None], report: Progress
+) -> dict[str, Kernel]:
+    # LLVM makes one kernel's machine code while Python writes the next one's IR.
+    with ThreadPoolExecutor(max_workers=1) as backend:
+        pending = []
+        for number, kernel in enumerate(kernels):
+            report(kernel.name, number, len(kernels))
+            write(f"kernels/{kernel.name}.tir", partial(format_kernel, kernel))
+            optimized = compiler.optimized_module(kernel)
+            write(f"kernels/{kernel.name}.ll", optimized.__str__)
+            write(f"kernels/{kernel.name}.s", partial(compiler.assembly, optimized))
+            pending.append((kernel, backend.submit(compiler.object_code, optimized)))
+        return {kernel.name: Kernel(symbol_of(kernel), code.result()) for kernel, code in pending}
 
 
 def _evaluate(region: Region) -> list[np.ndarray]:

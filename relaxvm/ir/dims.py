@@ -109,7 +109,7 @@ class Polynomial(Symbolic):
         keyed = sorted((tuple(atom.key for atom in monomial), monomial) for monomial in unsorted)
         self.terms = {monomial: unsorted[monomial] for _, monomial in keyed}
         self.key = (2, tuple((key, unsorted[monomial]) for key, monomial in keyed))
-        self.symbols = symbols_of(atom for monomial in unsorted for atom in monomial)
+        self.symbols = frozenset().union(*[atom.symbols for monomial in unsorted for atom in monomial])
         ranges = [_term_bounds(monomial, factor) for monomial, factor in unsorted.items()]
         self.bounds = (sum(low for low, _ in ranges), sum(high for _, high in ranges))
 
@@ -322,6 +322,9 @@ def _multiply_terms(a: Terms, b: Terms) -> Terms:
 
 
 def _term_bounds(monomial: Monomial, factor: int) -> tuple[float, float]:
+    if len(monomial) == 1:
+        least, greatest = monomial[0].bounds
+        return (least * factor, greatest * factor) if factor > 0 else (greatest * factor, least * factor)
     low: float = factor
     high: float = factor
     for atom in monomial:

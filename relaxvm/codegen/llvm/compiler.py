@@ -33,10 +33,11 @@ class Compiler:
         except RuntimeError as error:
             raise Error(f"LLVM cannot compile for '{target.triple}': {error}") from None
         self._machine = backend.create_target_machine(cpu=target.llvm_cpu, opt=2, reloc="pic", codemodel="small")
+        self._data_layout = str(self._machine.target_data)
 
     def optimized_module(self, kernel: Kernel) -> Any:
         source = ir.Module(kernel.name)
-        source.triple, source.data_layout = self.target.triple, str(self._machine.target_data)
+        source.triple, source.data_layout = self.target.triple, self._data_layout
         _emit_entry(source, kernel, _emit_job(source, kernel, _emit_body(source, kernel, self.target)))
         module = llvm.parse_assembly(str(source), llvm.create_context())
         module.verify()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from llvmlite import ir
 
@@ -24,6 +24,11 @@ from relaxvm.codegen.llvm.values import (
 from relaxvm.codegen.tir import Buffer, Lane, Load
 from relaxvm.ir import dims
 from relaxvm.ir.dims import Apply, Dim, Monomial, Symbol
+
+
+@cache
+def _lane_numbers(width: int) -> LLVMValue:
+    return ir.Constant(ir.VectorType(I64, width), list(range(width)))
 
 
 class Indices:
@@ -53,7 +58,7 @@ class Indices:
         if isinstance(dim, int):
             return int64(dim)
         if isinstance(dim, Lane):
-            return ir.Constant(ir.VectorType(I64, dim.width), list(range(dim.width)))
+            return _lane_numbers(dim.width)
         if isinstance(dim, Symbol):
             return self._known[self._depths[dim]][dim]
         if isinstance(dim, Apply):

@@ -51,13 +51,23 @@ def _suffix(type: LLVMType) -> str:
     return f"v{type.count}{_suffix(type.element)}" if isinstance(type, ir.VectorType) else str(type.intrinsic_name)
 
 
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """A constant vector, in LLVM's short spelling."""
+
+    def __init__(self, type: LLVMType, element: LLVMValue) -> None:
+        self.type, self.constant = type, element
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant})"
+
+
 class Builder(ir.IRBuilder):  # type: ignore[misc]
     def splat(self, value: LLVMValue, width: int | None) -> LLVMValue:
         if width is None or width_of(value) is not None:
             return value
         type = ir.VectorType(value.type, width)
         if isinstance(value, ir.Constant):
-            return ir.Constant(type, [value] * width)
+            return _Splat(type, value)
         first = self.insert_element(ir.Constant(type, ir.Undefined), value, I32(0))
         return self.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, width), None))
 

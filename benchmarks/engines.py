@@ -1,0 +1,88 @@
+"""Runs an engine in a process of its own, so that one's idle threads cannot disturb the other's.
+
+As a script it serves one model: it answers each line on stdin, a number of seconds, with the median
+time of a call over that long. It imports only what its engine needs.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ENGINES = ("relaxvm", "onnxruntime")
+_SETTLE_SECONDS = 0.2  # for the other engine's threads to stop spinning
+
+
+def open_engine(engine: str, model: str, threads: int) -> Callable[[dict[str, np.ndarray]], Sequence[Any]]:
+    if engine == "relaxvm":
+        import relaxvm
+
+        return relaxvm.VirtualMachine(relaxvm.load(model), threads=threads).run
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)
+
+
+def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    return float(np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs))
+
+
+class Worker:
+    """An engine's process, once it has given its first result."""
+
+    def __init__(self, engine: str, model: Path, inputs: Path, threads: int) -> None:
+        result = inputs.with_name(f"{engine}.npy")
+        command = [sys.executable, "-m", "benchmarks.engines", engine, model, inputs, result, str(threads)]
+        start = time.perf_counter()
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.peak_megabytes, self.modules = self._answer()
+        self.startup_seconds = time.perf_counter() - start
+        self.result = np.load(result)
+
+    def _answer(self) -> Any:
+        line = self.process.stdout.readline()
+        if not line:
+            raise RuntimeError(f"an engine's process ended with status {self.process.wait()}")
+        return json.loads(line)
+
+    def median_seconds(self, duration: float) -> float:
+        time.sleep(_SETTLE_SECONDS)
+        print(duration, file=self.process.stdin, flush=True)
+        return self._answer()
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def _peak_megabytes() -> float:
+    status = Path("/proc/self/status")
+    if status.exists():  # on Linux, getrusage would count the parent's memory at the time of the fork
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def _serve(engine: str, model: str, inputs_path: str, result_path: str, threads: str) -> None:
+    inputs = dict(np.load(inputs_path))
+    run = open_engine(engine, model, int(threads))
+    np.save(result_path, run(inputs)[0])
+    print(json.dumps([_peak_megabytes(), sorted(sys.modules)]), flush=True)
+    for line in sys.stdin:
+        times, deadline = [], time.perf_counter() + float(line)
+        while (start := time.perf_counter()) < deadline or len(times) < 5:
+            run(inputs)
+            times.append(time.perf_counter() - start)
+        print(float(np.median(times)), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

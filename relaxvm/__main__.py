@@ -1,0 +1,3 @@
+from relaxvm.cli import main
+
+main()

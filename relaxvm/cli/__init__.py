@@ -1,0 +1,34 @@
+"""The `relaxvm` command. Results go to stdout; progress and errors go to stderr."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import relaxvm
+from relaxvm.cli import bench, compile, inspect, profile, run
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (compile.compile, run.run, profile.profile, bench.bench, inspect.inspect):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"relaxvm {relaxvm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Compile an ONNX model, run it, and see where the time goes."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="relaxvm")
+    except relaxvm.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from relaxvm import VirtualMachine
+from relaxvm.cli.arrays import given_or_seeded
+from relaxvm.cli.options import Inputs, Model, Shapes, Target, Threads, open_model, parse_shapes
+
+_SECONDS = 2
+
+
+def bench(
+    model: Model,
+    inputs: Inputs = None,
+    repeat: Annotated[int | None, typer.Option(help="How many calls to time. By default, two seconds' worth.")] = None,
+    warmup: Annotated[int, typer.Option(help="Untimed calls before them.")] = 2,
+    target: Target = None,
+    shape: Shapes = None,
+    threads: Threads = None,
+) -> None:
+    """Measure a model's latency and throughput."""
+    shapes = parse_shapes(shape)
+    executable = open_model(model, target, shapes)
+    args = given_or_seeded(executable, inputs, shapes)
+    vm = VirtualMachine(executable, threads=threads)
+    if repeat is None:
+        repeat = min(max(int(_SECONDS / vm.time_evaluator("main", repeat=1)(*args).median), 5), 100_000)
+    timing = vm.time_evaluator("main", repeat=repeat, warmup=warmup)(*args)
+    low, high = np.percentile(timing.results, [25, 75]) * 1e3
+    print(f"Latency:    {timing}")
+    print(f"Spread:     half of the calls took from {low:.4f} to {high:.4f} ms")
+    print(f"Throughput: {1 / timing.mean:.1f} calls/s")

@@ -1,0 +1,33 @@
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from relaxvm import Error
+from relaxvm.cli.options import Shapes, Target, Threads, is_executable, open_model, parse_shapes
+from relaxvm.vm.timing import check_count
+
+
+def compile(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx model.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The executable to write.")],
+    target: Target = None,
+    shape: Shapes = None,
+    threads: Threads = None,
+    dump: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the graph after each pass, the TIR, the LLVM IR and the assembly."),
+    ] = None,
+) -> None:
+    """Compile a model to an executable file."""
+    if is_executable(model):
+        raise Error(f"'{model}' is already compiled; give an ONNX model")
+    if output.exists() and output.samefile(model):
+        raise Error(f"the output '{output}' would overwrite the model")
+    if threads is not None:
+        check_count("threads", threads, 1)
+    start = time.perf_counter()
+    open_model(model, target, parse_shapes(shape), dump).save(output)
+    print(f"wrote {output} in {time.perf_counter() - start:.1f} s", file=sys.stderr)

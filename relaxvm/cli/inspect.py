@@ -1,0 +1,49 @@
+import json
+from typing import Annotated, Any
+
+import typer
+
+from relaxvm import Executable
+from relaxvm.cli.options import Model, Shapes, Target, open_model, parse_shapes
+from relaxvm.vm.report import join_names
+
+
+def inspect(
+    model: Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    target: Target = None,
+    shape: Shapes = None,
+) -> None:
+    """Show a model's signature, target, memory, kernels and bytecode."""
+    executable = open_model(model, target, parse_shapes(shape))
+    description = _describe(executable)
+    if as_json:
+        print(json.dumps(description, indent=2))
+        return
+    width = max((len(call["name"]) for call in description["calls"]), default=0)
+    print(executable.stats(), "\nCalls:", sep="\n")
+    for call in description["calls"]:
+        print(f"  {call['name']:{width}}  {call['backend']}  {join_names(call['nodes'])}")
+    print("\nBytecode:", executable.as_text(), sep="\n")
+
+
+def _describe(executable: Executable) -> dict[str, Any]:
+    functions = executable._functions.values()
+    main = executable._functions.get("main")
+    return {
+        "target": executable._platform._asdict(),
+        "inputs": [spec._asdict() for spec in main.inputs] if main else [],
+        "outputs": [spec._asdict() for spec in main.outputs] if main else [],
+        "memory": {
+            "constants": sum(array.nbytes for array in executable._constants),
+            "storages": [size for function in functions for size in function.storages],
+        },
+        "kernels": list(executable._kernels),
+        "calls": [
+            {"name": call.callee, "backend": call.kind, "nodes": [node.name for node in call.nodes]}
+            for function in functions
+            for call in function.calls()
+            if call.is_kernel
+        ],
+        "bytecode": executable.as_text(),
+    }

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from relaxvm import VirtualMachine
+from relaxvm.cli.arrays import read_arrays, write_arrays
+from relaxvm.cli.options import Inputs, Model, Shapes, Target, Threads, open_model, parse_shapes
+from relaxvm.errors import format_shape
+
+
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="An .npz file for the outputs.")
+    ] = None,
+    target: Target = None,
+    shape: Shapes = None,
+    threads: Threads = None,
+) -> None:
+    """Run a model, and save or print its outputs."""
+    arrays = read_arrays(inputs) if inputs else {}
+    executable = open_model(model, target, parse_shapes(shape))
+    results = VirtualMachine(executable, threads=threads).run(arrays)
+    named = {spec.name: result for spec, result in zip(executable.outputs, results, strict=True)}
+    if output:
+        write_arrays(output, named)
+    for name, result in named.items():
+        print(f"{name}: {result.dtype}{format_shape(result.shape)}")
+        if not output:
+            print(np.array2string(result, threshold=100))
