@@ -61,7 +61,7 @@ def panel_width(node: Node, target: Target) -> int:
     """How many columns of a convolution's or matmul's weights its template reads side by side."""
     if node.op is ops.MATMUL:
         return matmul.choose_tile(node, target).width
-    return conv.choose_tile(node, target).width if conv.suits(node) else target.lanes(node.output.dtype)
+    return target.lanes(node.output.dtype) if ops.is_depthwise(node) else conv.choose_tile(node, target).width
 
 
 def _name_of(group: Region) -> str:

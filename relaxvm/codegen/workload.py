@@ -43,6 +43,11 @@ class Workload:
         self.buffers = [*self._buffers.values(), self.output]
         self.anchor = next((node for node in group.nodes if node.op.kind is Kind.ANCHOR), None)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the epilogue moves the anchor's last axis."""
+        return self.result.node is not None and ops.moves_last_axis(self.result.node)
+
     def operand(self, value: Value) -> Reader:
         """Reads a value of the group, computing whatever was fused in front of it."""
         return Reader(value.dtype, value.shape, lambda index: self._element(value, {}, index))

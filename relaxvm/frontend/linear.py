@@ -9,6 +9,7 @@ from relaxvm import dtypes
 from relaxvm.errors import Error, format_shape
 from relaxvm.frontend.registry import one_of, onnx_op
 from relaxvm.ir import dims, ops
+from relaxvm.ir.axes import channels_first, inverse
 from relaxvm.ir.builder import attributed_to
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Value
@@ -47,12 +48,12 @@ def _channels_last(x: Value) -> Value:
     if x.rank < 3:
         raise Error(f"expected batch, channel and spatial axes, but got {x.type}")
     with attributed_to():  # no node of the model asked for this, and the layout pass will move it
-        return ops.transpose(x, (0, *range(2, x.rank), 1))
+        return ops.transpose(x, inverse(channels_first(x.rank)))
 
 
 def _channels_first(x: Value) -> Value:
     with attributed_to():
-        return ops.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
+        return ops.transpose(x, channels_first(x.rank))
 
 
 def _padding(auto_pad: str, pads: Ints | None) -> Any:

@@ -54,5 +54,10 @@ def inverse(perm: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 
+def channels_first(rank: int) -> tuple[int, ...]:
+    """The permutation that turns a channels-last image into a channels-first one."""
+    return (0, rank - 1, *range(1, rank - 1))
+
+
 def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
     return (*items[:axis], item, *items[axis + 1 :])

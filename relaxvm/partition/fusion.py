@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from relaxvm.errors import Source
 from relaxvm.ir import ops
+from relaxvm.ir.axes import channels_first
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.primitive import Kind
 
@@ -38,8 +39,13 @@ def _is_light(node: Node) -> bool:
     return node.op.kind in (Kind.ELEMENTWISE, Kind.MOVEMENT)
 
 
-def _moves_last_axis(node: Node) -> bool:
-    return node.op is ops.TRANSPOSE and node.attrs["perm"][-1] != node.output.rank - 1
+def _can_store_through(anchor: Node, transpose: Node) -> bool:
+    """Any kernel can reorder its output's outer axes. A convolution's can also write channels first."""
+    if transpose.op is not ops.TRANSPOSE:
+        return False
+    is_dense_conv = anchor.op is ops.CONV and not ops.is_depthwise(anchor)
+    is_channels_first = transpose.attrs["perm"] == channels_first(anchor.output.rank)
+    return not ops.moves_last_axis(transpose) or (is_dense_conv and is_channels_first)
 
 
 class _Fusion:
@@ -85,7 +91,7 @@ class _Fusion:
                 break
             node = self.region.nodes[heapq.heappop(waiting)]
             is_elementwise = node.op.kind is Kind.ELEMENTWISE and node.output.shape == anchor.output.shape
-            if node in self.access or not (is_elementwise or (node.op is ops.TRANSPOSE and not _moves_last_axis(node))):
+            if node in self.access or not (is_elementwise or _can_store_through(anchor, node)):
                 break
             members.append(node)
             if not waiting:
@@ -108,7 +114,7 @@ class _Fusion:
             if source is None or not _is_light(source):
                 return None
         is_costly = (access.rereads and node.op.kind is Kind.ELEMENTWISE) or (
-            _moves_last_axis(node) and not access.can_transpose
+            ops.moves_last_axis(node) and not access.can_transpose
         )
         return None if is_costly or len(access.members) >= MAX_GROUP_SIZE else access
 
@@ -121,8 +127,7 @@ class _Fusion:
         if user.op.kind is not Kind.ANCHOR:
             spreads = user.op.kind is Kind.ELEMENTWISE or user.op in (ops.BROADCAST, *ops.LOOKUPS)
             return _Access(outer.members, outer.rereads or spreads or user.inputs.count(value) > 1, outer.can_transpose)
-        is_depthwise = user.op is ops.CONV and user.attrs["groups"] > 1 and user.inputs[1].shape[-1] == 1
-        if (user.op is ops.POOL or is_depthwise) and not value.producer(ops.UNPACK):
+        if (user.op is ops.POOL or ops.is_depthwise(user)) and not value.producer(ops.UNPACK):
             return None  # their windows overlap, and they read in place
         return _Access(outer.members, can_transpose=user.op in (ops.CONV, ops.MATMUL))
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from relaxvm.ir import dims, ops
-from relaxvm.ir.axes import inverse, permuted
+from relaxvm.ir.axes import channels_first, inverse, permuted
 from relaxvm.ir.builder import attributed_to, emit
 from relaxvm.ir.dims import Shape
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
@@ -50,8 +50,7 @@ def _sink(node: Node, uses: Uses) -> Value | None:
         return None
     perm = transpose.attrs["perm"]
     # A new transpose of another operand pays off only between convolutions, where it saves two.
-    is_image = perm == (0, len(perm) - 1, *range(1, len(perm) - 1))
-    if not is_image and not all(_is_free_to_undo(value, perm) for value in leading):
+    if perm != channels_first(len(perm)) and not all(_is_free_to_undo(value, perm) for value in leading):
         return None
     attrs = dict(node.attrs)
     if "axis" in attrs:

@@ -98,8 +98,8 @@ def pack_weights(body: Region, panel_width: Callable[[Node], int]) -> None:
         axis, groups = _column_axis(node), node.attrs.get("groups", 1)
         if axis is None or weights.data is None or weights.data.size == 0:
             return None
-        if node.op is ops.CONV and weights.shape[-1] == 1 and groups > 1:
-            groups = 1  # depthwise: neighbouring channels are read together, whatever their groups
+        if ops.is_depthwise(node):
+            groups = 1  # neighbouring channels are read together, whatever their groups
         key = weights, axis, groups, panel_width(node)
         if key not in packed:
             packed[key] = adopt(_into_panels(weights.data, *key[1:]))

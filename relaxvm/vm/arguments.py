@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.vm.bytecode import TensorSpec
+
+_DTYPES = {name: np.dtype(name) for name in dtypes.ALL}
+_DENSE = 0x101  # NumPy's flags for C-contiguous and aligned
 
 
 def in_order(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> list[Any]:
@@ -28,12 +32,12 @@ def as_arrays(specs: Sequence[TensorSpec], args: Sequence[Any]) -> list[np.ndarr
     if len(args) != len(specs):
         fault = f"input '{specs[len(args)].name}' is missing" if len(args) < len(specs) else f"got {len(args)} inputs"
         raise Error(f"{fault}; {_expected(specs)}")
-    return [
-        arg
-        if type(arg) is np.ndarray and arg.dtype == spec.dtype and (flags := arg.flags).c_contiguous and flags.aligned
-        else _convert(spec, arg)
-        for spec, arg in zip(specs, args, strict=True)
-    ]
+    arrays = list(args)
+    for position, spec in enumerate(specs):
+        arg = arrays[position]
+        if not (type(arg) is np.ndarray and arg.dtype is _DTYPES[spec.dtype] and arg.flags.num & _DENSE == _DENSE):
+            arrays[position] = _convert(spec, arg)
+    return arrays
 
 
 def _expected(specs: Sequence[TensorSpec]) -> str:

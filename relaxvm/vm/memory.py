@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,12 @@ from relaxvm.errors import Error, format_shape
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
+_read_word = ctypes.c_int64.from_address
+
 
 def address_of(array: np.ndarray) -> int:
-    return array.ctypes.data
+    """The first field of NumPy's array struct, which is part of its ABI. `array.ctypes.data` is ten times slower."""
+    return _read_word(id(array) + object.__basicsize__).value
 
 
 def aligned_bytes(size: int) -> np.ndarray:

@@ -18,7 +18,7 @@ def choose_template(anchor: Node | None) -> Template:
         return loops.generic
     if anchor.op is ops.MATMUL:
         return matmul.matmul
-    if anchor.op is ops.CONV and conv.suits(anchor):
+    if anchor.op is ops.CONV and not ops.is_depthwise(anchor):
         return conv.conv
     if anchor.op in (ops.CONV, ops.POOL):
         return windows.per_channel if windows.suits(anchor) else loops.generic

@@ -24,11 +24,6 @@ from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.window import Window
 
 
-def suits(node: Node) -> bool:
-    """Depthwise convolutions have no depth to multiply along."""
-    return bool(node.attrs["groups"] == 1 or node.inputs[1].shape[-1] != 1)
-
-
 def _is_pointwise(node: Node) -> bool:
     return node.attrs["groups"] == 1 and all(axis.size == 1 and not axis.is_padded for axis in node.attrs["window"])
 
@@ -56,12 +51,13 @@ def conv(k: KernelBuilder, workload: Workload) -> None:
         return [axis.source(*pair) for axis, *pair in zip(window, outputs, taps, strict=True)]
 
     if _is_pointwise(node):
+        split = 1 if workload.is_transposed else 0  # channels-first pixels are adjacent only within an image
         emit_rows_product(
             k,
             workload,
             tile,
-            (),
-            (batch, *sizes),
+            (batch, *sizes)[:split],
+            (batch, *sizes)[split:],
             channels,
             left=lambda index, step: x[index[0], *sources(index[1:], (0,) * len(window)), step],
             right=lambda _, step, column: weight_at(0, step, column),
@@ -116,7 +112,21 @@ def conv(k: KernelBuilder, workload: Workload) -> None:
     grid = (batch, node.attrs["groups"], dims.ceildiv(sizes[0], height))
     row_counts = {height * pixels_per_row, sizes[0] % height * pixels_per_row}
     segments, run = dims.estimate(dims.product(segment_shape)), taps_per_run * channels
-    emit_product(k, Product(dtype, tile, grid, height * pixels_per_row, row_counts, columns, segments, run, block))
+    emit_product(
+        k,
+        Product(
+            dtype,
+            tile,
+            grid,
+            height * pixels_per_row,
+            row_counts,
+            columns,
+            segments,
+            run,
+            block,
+            workload.is_transposed,
+        ),
+    )
 
 
 def _stage_band(k: KernelBuilder, x: Reader, origin: Shape, extents: Shape, band: Buffer, band_shape: Shape) -> None:

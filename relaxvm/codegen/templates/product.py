@@ -48,6 +48,7 @@ class Product:
     segments: int
     run: Dim
     block: Callable[[Shape], Block]
+    is_transposed: bool  # the output is adjacent from row to row, not from column to column
 
 
 def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
@@ -100,7 +101,8 @@ class _PanelProduct:
             )
         self.run = product.run // self.cuts
         self.slices = product.segments * self.cuts // self.segments_per_slice
-        kept_rows = self.tile.rows if self.slices == 1 else dims.round_up(product.max_rows, self.tile.rows)
+        self.keeps_block = self.slices > 1 or product.is_transposed
+        kept_rows = dims.round_up(product.max_rows, self.tile.rows) if self.keeps_block else self.tile.rows
         self.totals = k.scratch("totals", product.dtype, kept_rows * self.tile.width)
         self.prefetch_stride = k.let("ahead", dims.ceildiv(self.tile.width, tiles)) if block.packed_panel else 0
 
@@ -130,14 +132,16 @@ class _PanelProduct:
             for number in k.range("tile", end_tile, start=first_tile):
                 top = number * height
                 rows = k.let("rows", dims.minimum(height, self.block.rows - top)) if leftovers else height
-                slot = 0 if self.slices == 1 else top
+                slot = top if self.keeps_block else 0
                 for _ in k.only_if_positive(rows - height + 1):
                     self._multiply(top, slot, height, depth_slice, prefetch_from=number)
                 for size, skipped, is_needed in _pieces(rows, height, leftovers):
                     with k.when(is_needed):
                         self._multiply(top + skipped, slot + skipped, size, depth_slice)
-                for _ in k.only_if_positive(depth_slice - self.slices + 2):
+                for _ in () if self.product.is_transposed else k.only_if_positive(depth_slice - self.slices + 2):
                     self._finish(top, slot, rows)
+        if self.product.is_transposed:
+            self._finish_transposed(first_tile * height, dims.minimum(end_tile * height, self.block.rows))
 
     def _multiply(self, top: Dim, slot: Dim, rows: int, depth_slice: Dim, prefetch_from: Dim | None = None) -> None:
         """The register tile: `rows` rows from `top`, over one slice of the depth, added to `totals` from `slot`."""
@@ -192,6 +196,13 @@ class _PanelProduct:
             for column, _ in k.vectors(self.columns, tile.lanes, like=self.product.columns, unroll=unroll):
                 total = self.totals[(slot + row) * tile.width + column]
                 k.assign(*self.block.finish(top + row, self.first_column + column, total))
+
+    def _finish_transposed(self, top: Dim, bottom: Dim) -> None:
+        def element(column: Dim, row: Dim) -> Element:
+            total = self.totals[(top + row) * self.tile.width + column]
+            return self.block.finish(top + row, self.first_column + column, total)
+
+        fill_plane(self.k, self.columns, self.k.let("rows", dims.maximum(bottom - top, 0)), element)
 
 
 def _pieces(rows: Dim, height: int, leftovers: set[Dim]) -> list[tuple[int, Dim, Expr]]:

@@ -10,7 +10,7 @@ from relaxvm.errors import Error
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.builder import as_value, emit
 from relaxvm.ir.dims import Shape
-from relaxvm.ir.graph import Value
+from relaxvm.ir.graph import Node, Value
 from relaxvm.ir.ops.movement import squeeze, unsqueeze
 from relaxvm.ir.ops.reduction import COMBINERS
 from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
@@ -88,6 +88,10 @@ def _define_conv(site: Site, x: Reader, weight: Reader, *, window: Window, group
 
 
 CONV = Primitive("conv", Kind.ANCHOR, _infer_conv, _define_conv)
+
+
+def is_depthwise(node: Node) -> bool:
+    return node.op is CONV and node.attrs["groups"] > 1 and node.inputs[1].shape[-1] == 1
 
 
 def conv(

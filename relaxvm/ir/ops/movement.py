@@ -14,7 +14,7 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.axes import inverse, normalize_axes, normalize_axis, permuted, replaced, slice_range
 from relaxvm.ir.builder import as_dim, as_shape, as_value, emit, require
 from relaxvm.ir.dims import Dim, Shape
-from relaxvm.ir.graph import Value
+from relaxvm.ir.graph import Node, Value
 from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
 from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.types import TensorType
@@ -86,6 +86,10 @@ def transpose(x: Any, perm: Sequence[int]) -> Value:
     if len(axes) != x.rank:
         raise Error(f"{list(perm)} is not a permutation of {x.rank} axes")
     return x if axes == tuple(range(x.rank)) else emit(TRANSPOSE, x, perm=axes)
+
+
+def moves_last_axis(node: Node) -> bool:
+    return node.op is TRANSPOSE and node.attrs["perm"][-1] != node.output.rank - 1
 
 
 BROADCAST = _movement(
