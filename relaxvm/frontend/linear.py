@@ -38,9 +38,9 @@ def gemm(
             else ops.cast(ops.cast(x, "float64") * factor, x.dtype)
         )
 
-    product = scaled(
-        ops.transpose(a, (1, 0) if transA else (0, 1)) @ ops.transpose(b, (1, 0) if transB else (0, 1)), alpha
-    )
+    if transA and a.rank > 1:
+        a = ops.transpose(a, (*range(a.rank - 2), -1, -2))
+    product = scaled(a @ ops.transpose(b, (1, 0) if transB else (0, 1)), alpha)
     return product if c is None or beta == 0 else product + scaled(c, beta)
 
 

@@ -162,8 +162,9 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 
 @onnx_op("SpaceToDepth")
-def space_to_depth(x: Value, *, blocksize: int) -> Value:
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize
-    moved = ops.transpose(ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize)), (0, 3, 5, 1, 2, 4))
+    perm = one_of("the mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    moved = ops.transpose(ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize)), perm)
     return ops.reshape(moved, (batch, channels * blocksize**2, rows, columns))

@@ -186,6 +186,13 @@ def cast(value: Expr, dtype: str) -> Expr:
     return value if value.dtype == dtype else Op(dtype, "cast", (value,))
 
 
+def log1p(x: Expr) -> Expr:
+    # Scaling by x / ((1 + x) - 1) undoes the rounding of 1 + x.
+    shifted = x + 1
+    log = apply("log", shifted)
+    return where(x > 1, log, where(apply("equal", shifted, 1), x, log * (x / (shifted - 1))))
+
+
 def index_value(dim: Dim, dtype: str = "int64") -> Expr:
     return Const(dtype, dim) if isinstance(dim, int) else cast(IndexValue("int64", dim), dtype)
 

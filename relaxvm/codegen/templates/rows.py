@@ -13,7 +13,7 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.axes import permuted
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node
-from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, reduced_index
+from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_powers, reduced_index
 from relaxvm.ir.scalar import Expr
 
 
@@ -60,8 +60,8 @@ def softmax(k: KernelBuilder, workload: Workload) -> None:
     with _each_row(k, workload) as row:
         peak = row.reduce("maximum", row.read_and_keep)
         if row.attrs["log"]:
-            total = row.reduce("add", lambda at: scalar.apply("exp", row.copy[at] - peak))
-            log_total = k.var("log_total", scalar.apply("log", total))
+            sum_of_powers = log_sum_of_powers(lambda term: row.reduce("add", lambda at: term(row.copy[at])), peak)
+            log_total = k.var("log_total", sum_of_powers)
             row.write(lambda x: x - peak - log_total)
         else:
             total = row.reduce("add", lambda at: row.keep(at, scalar.apply("exp", row.copy[at] - peak)))

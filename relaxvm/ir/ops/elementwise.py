@@ -85,15 +85,8 @@ def _mod_dims(a: Dim, b: Dim) -> Dim | None:
 def _floored_mod(a: Expr, b: Expr) -> Expr:
     rest = scalar.apply("fmod", a, b)
     wrong_sign = scalar.where(b < 0, rest > 0, rest < 0)
-    return scalar.where(wrong_sign, rest + b, rest)
-
-
-def _log1p(x: Expr) -> Expr:
-    # Scaling by x / ((1 + x) - 1) undoes the rounding of 1 + x.
-    shifted = x + 1
-    log = scalar.apply("log", shifted)
-    near_zero = scalar.where(scalar.apply("equal", shifted, 1), x, log * (x / (shifted - 1)))
-    return scalar.where(x > 1, log, near_zero)
+    rest = scalar.where(wrong_sign, rest + b, rest)
+    return scalar.apply("copysign", rest, b) if a.dtype in FLOATS else rest
 
 
 def _clip(x: Expr, low: Expr, high: Expr) -> Expr:
@@ -106,7 +99,7 @@ multiply = Elementwise("multiply", 2, NUMBERS, np.multiply, operator.mul)
 # Integer division truncates toward zero, and gives zero for a zero divisor.
 divide = Elementwise("divide", 2, NUMBERS, _fold_divide, _divide_dims)
 fmod = Elementwise("fmod", 2, NUMBERS, np.fmod)
-mod = Elementwise("mod", 2, dtypes.INTEGERS, np.mod, _mod_dims, _floored_mod)
+mod = Elementwise("mod", 2, NUMBERS, np.mod, _mod_dims, _floored_mod)
 power = Elementwise("power", 2, FLOATS)
 maximum = Elementwise("maximum", 2, NUMBERS, np.maximum, dims.maximum)
 minimum = Elementwise("minimum", 2, NUMBERS, np.minimum, dims.minimum)
@@ -127,7 +120,7 @@ rint = Elementwise("rint", 1, FLOATS, np.rint)
 sqrt = Elementwise("sqrt", 1, FLOATS, np.sqrt)
 exp = Elementwise("exp", 1, FLOATS)
 log = Elementwise("log", 1, FLOATS)
-log1p = Elementwise("log1p", 1, FLOATS, formula=_log1p)
+log1p = Elementwise("log1p", 1, FLOATS, formula=scalar.log1p)
 sin = Elementwise("sin", 1, FLOATS)
 cos = Elementwise("cos", 1, FLOATS)
 tanh = Elementwise("tanh", 1, FLOATS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,12 +75,23 @@ def _along_last_axis(op: Primitive, x: Value, axis: int, **attrs: Any) -> Value:
     return transpose(emit(op, transpose(x, perm), **attrs), inverse(perm))
 
 
+def log_sum_of_powers(sum_over_row: Callable[[Callable[[Expr], Expr]], Expr], peak: Expr) -> Expr:
+    """log(sum(exp(x - peak))). The peak's own 1 is kept out of the sum, where it would swamp the small terms."""
+    ties = sum_over_row(lambda x: scalar.cast(scalar.apply("equal", x - peak, 0), x.dtype))
+    rest = sum_over_row(lambda x: scalar.where(scalar.apply("equal", x - peak, 0), 0, scalar.apply("exp", x - peak)))
+    return scalar.log1p(rest + (ties - 1))
+
+
 def _define_softmax(site: Site, x: Reader, *, log: bool) -> Expr:
     row = site.index[:-1]
     peak = scalar.reduce("maximum", x.shape[-1:], lambda at: x[row + at])
-    total = scalar.reduce("add", x.shape[-1:], lambda at: scalar.apply("exp", x[row + at] - peak))
-    shifted = x[site.index] - peak
-    return shifted - scalar.apply("log", total) if log else scalar.apply("exp", shifted) / total
+
+    def sum_over_row(term: Callable[[Expr], Expr]) -> Expr:
+        return scalar.reduce("add", x.shape[-1:], lambda at: term(x[row + at]))
+
+    if log:
+        return x[site.index] - peak - log_sum_of_powers(sum_over_row, peak)
+    return scalar.apply("exp", x[site.index] - peak) / sum_over_row(lambda item: scalar.apply("exp", item - peak))
 
 
 SOFTMAX = Primitive("softmax", Kind.ANCHOR, _infer_along_last_axis, _define_softmax)

@@ -1,0 +1,157 @@
+"""Each fast template against its primitive's naive definition, at seeded awkward sizes, on every instruction set."""
+
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from relaxvm import ir, pipeline
+from relaxvm.codegen.target import parse_target
+from tests.support import RUNNABLE_TARGETS, assert_close, module_of, naive, normal, run
+
+CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 67]
+
+
+def check(draw, body, *shapes, may_vary=(), dtype="float32"):
+    """`may_vary` names the axes of the first input that a coin makes dynamic."""
+    arrays = [
+        (normal(*shape, seed=number) * (9 if "int" in dtype else 1)).astype(dtype)
+        for number, shape in enumerate(shapes)
+    ]
+    first = [f"d{axis}" if axis in may_vary and draw.random() < 0.4 else size for axis, size in enumerate(shapes[0])]
+    module = module_of(body, (dtype, first), *arrays[1:])
+    # A small cache makes these small products cut into blocks and slices as large ones do.
+    target = replace(parse_target(draw.choice(RUNNABLE_TARGETS)), l2_bytes=draw.choice([8 << 10, 64 << 10, 1 << 20]))
+    actual = run(pipeline.build(module, target), *arrays, threads=draw.choice([1, 2, 3]))
+    assert_close(actual, run(naive(module), *arrays), atol=1e-4)
+
+
+def geometry(draw, rank):
+    """An image's size, a window's size, and how it moves."""
+    window = [draw.choice([1, 1, 2, 3, 3, 5]) for _ in range(rank)]
+    dilations = [draw.choice([1, 1, 1, 2, 3]) for _ in window]
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
+    padding = [(draw.randrange(span), draw.randrange(span)) for span in spans]
+    extra = {1: 90, 2: 22, 3: 6}[rank]
+    image = [max(span - sum(pair), 1) + draw.randrange(extra) for span, pair in zip(spans, padding, strict=True)]
+    strides = [draw.choice([1, 1, 2, 3]) for _ in window]
+    padding = draw.choice([padding, padding, padding, "same_upper", "same_lower"])
+    return image, window, {"strides": strides, "padding": padding, "dilations": dilations}
+
+
+def with_epilogue(draw, y):
+    y = draw.choice([lambda: y, lambda: ir.relu(y + normal(y.shape[-1], dtype=y.dtype)), lambda: y * ir.sigmoid(y)])()
+    return ir.transpose(y, (0, -1, *range(1, y.rank - 1))) if draw.random() < 0.3 else y
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_convolution(seed):
+    draw = random.Random(seed)
+    rank, groups = draw.choice([1, 2, 2, 2, 2, 3]), draw.choice([1, 1, 1, 2, 3])
+    image, window, options = geometry(draw, rank)
+    if seed % 5 == 0:
+        window, options["padding"] = [1] * rank, 0
+    channels, filters = draw.choice(CHANNELS), draw.choice(CHANNELS) * groups
+    dtype = draw.choice(["float32"] * 6 + ["float64", "float16"])
+    weight = normal(filters, *window, channels, dtype=dtype) / math.sqrt(channels * math.prod(window))
+    is_channels_first, has_constant_weights = draw.random() < 0.3, draw.random() < 0.8
+
+    def body(x, weight_input):
+        x = ir.transpose(x, (0, *range(2, rank + 2), 1)) if is_channels_first else x
+        return with_epilogue(
+            draw, ir.conv(x, weight if has_constant_weights else weight_input * 0.1, groups=groups, **options)
+        )
+
+    shape = [draw.choice([1, 1, 3]), *image]
+    shape.insert(1 if is_channels_first else rank + 1, channels * groups)
+    may_vary = {*range(rank + 2)} - {1 if is_channels_first else rank + 1}
+    check(draw, body, shape, weight.shape, may_vary=may_vary, dtype=dtype if has_constant_weights else "float32")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_depthwise_convolution(seed):
+    draw = random.Random(seed)
+    rank, channels = draw.choice([1, 2, 2, 2, 3]), draw.choice([*CHANNELS[1:], 130, 144])
+    image, window, options = geometry(draw, rank)
+    weight = normal(channels * draw.choice([1, 1, 1, 2, 3]), *window, 1)
+
+    def body(x):
+        return with_epilogue(draw, ir.conv(x, weight, groups=channels, **options))
+
+    check(draw, body, (2, *image, channels), may_vary=range(rank + 1))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_pooling(seed):
+    draw = random.Random(seed)
+    rank, method = draw.choice([1, 2, 2, 2, 3]), draw.choice(["max", "mean"])
+    image, window, options = geometry(draw, rank)
+    options |= {"ceil_mode": draw.random() < 0.4, "count_padding": draw.random() < 0.5}
+    shape = (2, *image, draw.choice([*CHANNELS, 130]))
+    check(draw, lambda x: ir.pool(x, method, window, **options), shape, may_vary=range(rank + 2))
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_matmul(seed):
+    draw = random.Random(seed)
+    rows, depth, columns = (draw.choice([*CHANNELS, 7, 100, 192, 257]) for _ in range(3))
+    left_batch, right_batch = draw.choice([((), ()), ((3,), ()), ((2, 3), (3,)), ((2, 1), (2, 3)), ((), (2,))])
+    flips_left, flips_right, is_constant = (draw.random() < 0.4 for _ in range(3))
+    dtype = draw.choice(["float32"] * 5 + ["float64", "int32", "int64"])
+    left = (*left_batch, *(rows, depth)[:: -1 if flips_left else 1])
+    right = (*right_batch, *(depth, columns)[:: -1 if flips_right else 1])
+
+    def flipped(x, flips):
+        return ir.transpose(x, (*range(x.rank - 2), -1, -2)) if flips else x
+
+    def body(a, b):
+        b = ir.constant(normal(*right) * 2, dtype) if is_constant else b
+        return flipped(a, flips_left) @ flipped(b, flips_right) + 1
+
+    check(draw, body, left, right, may_vary=range(len(left)), dtype=dtype)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_softmax_normalization_and_reductions(seed):
+    draw = random.Random(seed)
+    shape = [draw.choice([1, 2, 3, 7, 16, 33]) for _ in range(draw.randrange(3))] + [draw.choice([*CHANNELS, 200])]
+    axis = draw.choice([-1, -1, draw.randrange(len(shape))])
+    axes = draw.sample(range(len(shape)), draw.randint(1, len(shape)))
+    function = [
+        lambda x: ir.softmax(x, axis),
+        lambda x: ir.softmax(x, axis, log=True),
+        lambda x: ir.layer_norm(x, axis, 0.01),
+        lambda x: ir.cumsum(x, axis),
+        lambda x: ir.reduce_sum(x, axes),
+        lambda x: ir.reduce_mean(x, axes, keepdims=True),
+        lambda x: ir.reduce_max(x - 9, axes),
+        lambda x: ir.reduce_min(x + 9, axes),
+    ][seed % 8]
+    check(draw, lambda x, bias: function(x + bias) * 0.5, shape, shape[-1:], may_vary=range(len(shape)))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_chains_of_movement(seed):
+    draw = random.Random(seed)
+    shape = [draw.choice([1, 2, 5, 16, 19, 35]) for _ in range(3)]
+
+    def step(x):
+        axis = draw.randrange(3)
+        pads = [(draw.randrange(3), draw.randrange(20)) if other == axis else (0, 0) for other in range(3)]
+        return draw.choice(
+            [
+                lambda: ir.transpose(x, draw.sample(range(3), 3)),
+                lambda: ir.transpose(x, draw.sample(range(3), 3)),
+                lambda: ir.reshape(x, draw.sample(x.shape, 3)),
+                lambda: ir.pad(x, pads, draw.choice(["constant", "edge", "reflect", "wrap"]), 7),
+                lambda: ir.concat([x, x + 1, -x], axis),
+                lambda: ir.slice_axis(x, axis, *draw.choice([(0, 17, 1), (0, 99, 2), (99, -99, -1)])),
+                lambda: ir.gather(x, np.array([0, -1] * 9), axis),
+                lambda: x - ir.slice_axis(x, axis, 0, 1),
+            ]
+        )()
+
+    dtype = draw.choice(["float32", "float32", "int8", "int64", "float16"])
+    check(draw, lambda x: step(step(step(x))), shape, may_vary=range(3), dtype=dtype)
