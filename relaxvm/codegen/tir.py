@@ -53,6 +53,10 @@ class Var(Expr):
     lane: Lane | None
     is_mutable: bool = False
 
+    @property
+    def width(self) -> int | None:
+        return self.lane.width if self.lane else None
+
     def indices(self) -> Sequence[Dim]:
         return (self.lane,) if self.lane else ()
 

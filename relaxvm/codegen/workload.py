@@ -54,7 +54,7 @@ class Workload:
 
     def panels(self, value: Value) -> Panels | None:
         unpack = value.producer(ops.UNPACK)
-        return unpack and Panels(self._buffers[unpack.inputs[0]], unpack.inputs[0].shape)
+        return Panels(self._buffers[unpack.inputs[0]], unpack.inputs[0].shape) if unpack else None
 
     def element(self, index: Shape) -> Element:
         """An element of the output, by the primitives' own definitions."""

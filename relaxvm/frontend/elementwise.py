@@ -108,14 +108,14 @@ def dropout_by_attribute(x: Value, *, ratio: float = 0.5) -> Any:
     return x, ops.broadcast(as_value(1, x.dtype), x.shape)
 
 
-onnx_op("Dropout", since=10)(lambda x, *, ratio=0.5: dropout(x))
-
-
 @onnx_op("Dropout", since=12)
 def dropout(x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int = 0) -> Any:
     if training is not None and scalar_constant(training) is not False:
         raise Error("training mode is not supported")
     return x, ops.broadcast(True, x.shape)
+
+
+onnx_op("Dropout", since=10)(lambda x, *, ratio=0.5: dropout(x))
 
 
 @onnx_op("LeakyRelu")

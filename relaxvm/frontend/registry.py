@@ -17,7 +17,6 @@ from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.ir import ops
 from relaxvm.ir.builder import from_dims
-from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Value
 
 Converter = Callable[..., Any]

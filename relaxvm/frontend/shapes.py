@@ -11,10 +11,9 @@ from relaxvm.errors import Error, format_shape
 from relaxvm.frontend.registry import as_scalar, fixed_ints, ints, one_of, onnx_op
 from relaxvm.ir import dims, ops
 from relaxvm.ir.axes import normalize_axes, normalize_axis
-from relaxvm.ir.builder import as_value, constant, contents, from_dims, require
+from relaxvm.ir.builder import as_value, checking, constant, contents, from_dims
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Value
-from relaxvm.ir.primitive import Typing
 
 
 @onnx_op("Constant")
@@ -41,8 +40,8 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     dtype = start.dtype
     if dtype in dtypes.INTEGERS:
         (first,), (end,), (step,) = map(ops.read_dims, (start, limit, delta))
-        if step == 0:
-            raise Error("the step cannot be zero")
+        with checking() as check:
+            check.at_most(1, dims.maximum(step, -step), "the step cannot be zero")
         sign = 1 - 2 * dims.is_less(step, 0)
         count = dims.ceildiv((end - first) * sign, dims.maximum(step, -step))
     start, limit, delta = (ops.cast(as_scalar(x), dtypes.compute_type(dtype)) for x in (start, limit, delta))
@@ -83,12 +82,11 @@ def squeeze(x: Value, axes: Value | None = None) -> Value:
     if axes is not None and axes.tensor.size != 0:
         return ops.squeeze(x, fixed_ints(axes, "the axes"))
     # The result's rank is fixed now, so a dynamic size must not turn out to be 1.
-    typing = Typing()
-    for size in x.shape:
-        if not isinstance(size, int):
-            message = "a dynamic size of 1 in {} would change the result's rank; give the axes, or pin the shape"
-            typing.at_most(1, dims.maximum(size - 1, 1 - size), message, x.shape)
-    require(typing.conditions)
+    message = "a dynamic size of 1 in {} would change the result's rank; give the axes, or pin the shape"
+    with checking() as check:
+        for size in x.shape:
+            if not isinstance(size, int):
+                check.at_most(1, dims.maximum(size - 1, 1 - size), message, x.shape)
     return ops.reshape(x, [size for size in x.shape if size != 1])
 
 
@@ -118,12 +116,12 @@ def split(x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: i
     else:
         length = dims.ceildiv(total, num_outputs)
         lengths = [length] * (num_outputs - 1) + [total - length * (num_outputs - 1)]
-    typing, details = Typing(), ("cannot split an axis of size {} into {}", total, tuple(lengths))
-    typing.equal(len(lengths), outputs, *details)
-    typing.equal(sum(lengths), total, *details)
-    for length in lengths:
-        typing.at_most(0, length, *details)
-    require(typing.conditions)
+    details = "cannot split an axis of size {} into {}", total, tuple(lengths)
+    with checking() as check:
+        check.equal(len(lengths), outputs, *details)
+        check.equal(sum(lengths), total, *details)
+        for length in lengths:
+            check.at_most(0, length, *details)
     return [ops.slice_axis(x, axis, *bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(lengths)])]
 
 

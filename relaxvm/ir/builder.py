@@ -16,7 +16,7 @@ from relaxvm.errors import Error, Source, format_shape
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol, Symbolic
 from relaxvm.ir.graph import Function, Node, Region, Value
-from relaxvm.ir.primitive import Condition, Kind, Primitive, Site, Typing
+from relaxvm.ir.primitive import Kind, Primitive, Site, Typing
 from relaxvm.ir.types import TensorType, Type, symbols_in
 
 MAX_SHAPE_TENSOR_SIZE = 64  # larger integer tensors are data, not shapes
@@ -133,9 +133,12 @@ def contents(value: Value) -> np.ndarray | None:
     return None
 
 
-def require(conditions: Sequence[Condition]) -> None:
-    scope = _scope()
-    scope.nodes += (Node(CHECK, [], {"condition": condition}, sources=scope.sources) for condition in conditions)
+@contextmanager
+def checking() -> Iterator[Typing]:
+    """Emits a run-time check for each condition that the block asks for and that cannot be decided now."""
+    scope, typing = _scope(), Typing()
+    yield typing
+    scope.nodes += (Node(CHECK, [], {"condition": item}, sources=scope.sources) for item in typing.conditions)
 
 
 def infer_types(node: Node, typing: Typing) -> list[Type]:
@@ -148,10 +151,9 @@ def emit_node(op: Primitive, inputs: Sequence[Value], regions: Sequence[Region] 
     """Adds a node, after the run-time checks that its type rule asks for."""
     scope = _scope()
     node = Node(op, list(inputs), attrs, regions=list(regions), sources=scope.sources)
-    typing = Typing()
-    node.outputs = [Value(type, node=node) for type in infer_types(node, typing)]
+    with checking() as typing:
+        node.outputs = [Value(type, node=node) for type in infer_types(node, typing)]
     node.defines = tuple(typing.symbols)
-    require(typing.conditions)
     scope.nodes.append(node)
     return node
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
@@ -276,7 +276,13 @@ def format_dim(dim: Dim, names: Mapping[Symbol, str] | None = None) -> str:
 
 
 _INFIX = {"floordiv": " // ", "mod": " % "}
-_FUNCTIONS: dict[str, Any] = {"floordiv": floordiv, "mod": mod, "min": minimum, "max": maximum, "broadcast": broadcast}
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "floordiv": floordiv,
+    "mod": mod,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
 
 
 def _key(dim: Dim) -> tuple[Any, ...]:

@@ -132,7 +132,7 @@ class Function:
 
     @property
     def signature(self) -> Signature:
-        return Signature(*(tuple(value.tensor for value in part) for part in (self.body.params, self.body.results)))
+        return Signature.of(*([value.tensor for value in part] for part in (self.body.params, self.body.results)))
 
 
 class Module:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import TypeAlias
 
@@ -48,6 +50,22 @@ class Signature:
 
     params: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
+
+    @staticmethod
+    def of(params: Sequence[TensorType], results: Sequence[TensorType]) -> Signature:
+        """With symbols renamed in order of appearance, so that functions of the same type compare equal."""
+        found = [s for type in (*params, *results) for size in type.shape for s in dims.in_order(symbols_in(size))]
+        names = {symbol: _signature_symbol(n, dims.lower(symbol) < 0) for n, symbol in enumerate(dict.fromkeys(found))}
+
+        def renamed(type: TensorType) -> TensorType:
+            return TensorType(type.dtype, tuple(dims.substitute(size, names) for size in type.shape))
+
+        return Signature(tuple(map(renamed, params)), tuple(map(renamed, results)))
+
+
+@functools.cache
+def _signature_symbol(number: int, signed: bool) -> Symbol:
+    return Symbol(f"d{number}", signed=signed)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ def verify(module: Module) -> None:
             raise Error(f"function '{function.name}' is malformed: {error}") from None
 
 
-def _verify_region(module: Module, region: Region, outer: set[Value | Symbol]) -> None:
-    visible = outer | {*region.params, *region.defines}
+def _verify_region(module: Module, region: Region, outer: set[object]) -> None:
+    visible = outer.union(region.params, region.defines)
     for node in region.nodes:
         try:
             _verify_node(module, node, visible)
@@ -32,7 +32,7 @@ def _verify_region(module: Module, region: Region, outer: set[Value | Symbol]) -
     _verify_uses(region.results, symbols_in([value.type for value in region.params]), visible)
 
 
-def _verify_node(module: Module, node: Node, visible: set[Value | Symbol]) -> None:
+def _verify_node(module: Module, node: Node, visible: set[object]) -> None:
     _verify_uses(node.inputs, node.symbols(), visible)
     for region in node.regions:
         _verify_region(module, region, visible)
@@ -47,7 +47,7 @@ def _verify_node(module: Module, node: Node, visible: set[Value | Symbol]) -> No
             raise Error(f"the function '{node.attrs['callee']}' belongs to another module")
 
 
-def _verify_uses(values: Iterable[Value], symbols: Iterable[Symbol], visible: set[Value | Symbol]) -> None:
+def _verify_uses(values: Iterable[Value], symbols: Iterable[Symbol], visible: set[object]) -> None:
     for value in values:
         if value.data is None and value not in visible:
             raise Error(f"a value of type {value.type} is used outside the scope that defines it")

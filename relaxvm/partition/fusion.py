@@ -105,7 +105,7 @@ class _Fusion:
         if access is None or any(other is not access for other in accesses):
             return None
         if node.op is ops.UNPACK:
-            return access
+            return access  # whatever the group's size: templates read the panels themselves
         if node.op is ops.RESHAPE:
             # Worth its index arithmetic only if it lets the node before it join too.
             source = node.inputs[0].node
@@ -142,10 +142,17 @@ def _fused(members: list[Node], sources: tuple[Source, ...]) -> Node:
     """Moves the members into a region of their own. The last one's result stays the value that others use."""
     inside = {node.output for node in members}
     params: dict[Value, Value] = {}
-    for node in members:
+
+    def take_parameters(node: Node) -> None:
         for position, value in enumerate(node.inputs):
-            if value not in inside and not (value.data is not None and value.data.size == 1):
+            if unpack := value.producer(ops.UNPACK):
+                take_parameters(unpack)  # here, so that packed weights keep their place among the arguments
+            elif value not in inside and not (value.data is not None and value.data.size == 1):
                 node.inputs[position] = params.setdefault(value, Value(value.type))
+
+    for member in members:
+        if member.op is not ops.UNPACK:
+            take_parameters(member)
     root = members[-1]
     fused = Node(ops.FUSED, list(params), {}, root.outputs, sources=sources)
     fused.output.node = fused

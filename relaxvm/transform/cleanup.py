@@ -63,7 +63,8 @@ def _merge_duplicates(region: Region, seen: ChainMap[Hashable, Node], merged: di
 
 def _identity(node: Node) -> Hashable:
     if node.op is CHECK:
-        return replace(node.attrs["condition"], message="", details=())
+        condition = node.attrs["condition"]
+        return condition.relation, condition.left, condition.right
     inputs = (
         value if value.data is None or value.data.nbytes > _COMPARED_BY_CONTENT else (value.type, value.data.tobytes())
         for value in node.inputs

@@ -20,7 +20,7 @@ def merge_reshapes(node: Node, uses: Uses) -> Value | None:
     if x.type == node.output.type:
         return x
     inner = x.producer(ops.RESHAPE)
-    return inner and ops.reshape(inner.inputs[0], node.output.shape)
+    return ops.reshape(inner.inputs[0], node.output.shape) if inner else None
 
 
 def _drop_factor_of_one(node: Node, uses: Uses) -> Value | None:

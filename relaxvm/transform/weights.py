@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from relaxvm.ir import dims, ops
+from relaxvm.ir.axes import permuted
 from relaxvm.ir.builder import adopt, emit
 from relaxvm.ir.graph import Node, Region, Value
 from relaxvm.ir.patterns import Match, Pattern, scalar_constant
@@ -76,17 +77,21 @@ def _subtract_as_bias(node: Node, uses: Uses) -> Value | None:
 
 
 def _absorb_padding(node: Node, uses: Uses) -> Value | None:
-    pad = node.inputs[0].producer(ops.PAD)
+    image = node.inputs[0]
+    perm = tuple(range(image.rank))
+    if transpose := image.producer(ops.TRANSPOSE):  # a channels-first input of the model
+        image, perm = transpose.inputs[0], transpose.attrs["perm"]
+    pad = image.producer(ops.PAD)
     if pad is None or pad.attrs["mode"] != "constant" or scalar_constant(pad.inputs[1]) != 0:
         return None
-    batch, *spatial, channels = pad.attrs["pads"]
+    batch, *spatial, channels = permuted(pad.attrs["pads"], perm)
     if batch != (0, 0) or channels != (0, 0) or any(dims.lower(size) < 0 for pair in spatial for size in pair):
         return None
     window = tuple(
         replace(axis, before=axis.before + before, after=axis.after + after)
         for axis, (before, after) in zip(node.attrs["window"], spatial, strict=True)
     )
-    return emit(ops.CONV, pad.inputs[0], node.inputs[1], **node.attrs | {"window": window})
+    return emit(ops.CONV, ops.transpose(pad.inputs[0], perm), node.inputs[1], **node.attrs | {"window": window})
 
 
 def pack_weights(body: Region, panel_width: Callable[[Node], int]) -> None:

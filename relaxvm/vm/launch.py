@@ -73,7 +73,7 @@ class Batch:
                 self.slots.setdefault(tensor.storage, []).append(first_argument + len(arguments))
                 arguments.append(address(tensor.storage))
             arguments += call.dims
-        self.words[:] = steps + arguments
+        self.words[:] = [*steps, *arguments]
 
     def run(self) -> None:
         if failed := self._replay(self._address):

@@ -58,15 +58,11 @@ def profile(
             report.SPREAD: Duration(spread),
         }
 
-    calls = [
-        metrics(call.callee, duration, spread)
-        | {
-            report.PERCENT: Percent(100 * duration / total),
-            report.SHAPES: shapes,
-            report.NODES: report.join_names(node.name for node in call.nodes),
-        }
-        for (call, shapes), duration, spread in zip(rows, median, high - low, strict=False)
-    ]
+    calls = [metrics(row[0].callee, *times) for row, *times in zip(rows, median, high - low, strict=False)]
+    for (call, shapes), row, duration in zip(rows, calls, median, strict=False):
+        row[report.PERCENT] = Percent(100 * duration / total)
+        row[report.SHAPES] = shapes
+        row[report.NODES] = report.join_names(node.name for node in call.nodes)
     configuration: dict[str, report.Metric] = {
         "Number of threads": Count(context.launcher.threads),
         "Executor": "VM",

@@ -83,7 +83,7 @@ class Emitter:
         if isinstance(destination, Load):
             self.indices.store(destination, result, self.mask)
             return
-        result = self.builder.splat(result, destination.lane and destination.lane.width)
+        result = self.builder.splat(result, destination.width)
         if not destination.is_mutable:
             self.constants[destination] = result
             return
@@ -104,9 +104,7 @@ class Emitter:
             case Var(is_mutable=False):
                 return self.constants[expr]
             case Var():
-                return builder.load(
-                    self.slots[expr], typ=widened(register_type(expr.dtype), expr.lane and expr.lane.width)
-                )
+                return builder.load(self.slots[expr], typ=widened(register_type(expr.dtype), expr.width))
             case Op():
                 operands = [self.expr(arg) for arg in expr.args]  # first, to keep the recursion shallow
                 simpler = arithmetic.expand(expr, self.target)

@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from relaxvm import dtypes
 from relaxvm.codegen.llvm.values import (
+    I1,
     I8,
     I64,
     VOID,
@@ -17,7 +18,6 @@ from relaxvm.codegen.llvm.values import (
     LLVMValue,
     int64,
     memory_type,
-    register_type,
     widened,
     width_of,
 )
@@ -123,13 +123,15 @@ class Indices:
         if width is None or (mask is None and width_of(pointer) is None):
             builder.store(value, pointer, align=dtypes.ITEM_SIZE[location.dtype])
         else:
+            mask = self._or_all(mask, width)
+            if isinstance(value.type.element, ir.IntType):
+                # LLVM 22 writes too many bytes when it narrows a value for a constant mask of one lane.
+                mask = builder.and_(mask, builder.splat(builder.trunc(builder.opaque(int64(1)), I1), width))
             name = "masked.scatter" if width_of(pointer) else "masked.store"
-            builder.intrinsic(
-                name, value, pointer, self._or_all(mask, width), result=VOID, overloads=[value.type, pointer.type]
-            )
+            builder.intrinsic(name, value, pointer, mask, result=VOID, overloads=[value.type, pointer.type])
 
     def _or_all(self, mask: LLVMValue | None, width: int) -> LLVMValue:
-        return self.builder.splat(mask or ir.Constant(register_type("bool"), 1), width)
+        return self.builder.splat(mask or ir.Constant(I1, 1), width)
 
     def _locate(self, location: Load) -> tuple[LLVMValue, int | None]:
         """A pointer to adjacent elements, or a vector of pointers, and the number of elements."""
@@ -157,13 +159,21 @@ class Indices:
         return builder.opaque(self._divide(dim, *args))
 
     def _divide(self, dim: Apply, a: LLVMValue, b: LLVMValue) -> LLVMValue:
+        """Exactly as the VM divides, by zero too: the two must agree on every size."""
         builder = self.builder
         zero, one, a = builder.alike(int64(0), int64(1), a)
-        if not isinstance(dim.args[1], int):
-            b = builder.intrinsic("smax", b, one)  # sizes may be zero, and nothing may trap
-        if dims.lower(dim.args[0]) >= 0:
-            return builder.udiv(a, b) if dim.function == "floordiv" else builder.urem(a, b)
-        # Flipping a negative dividend's bits, and then the quotient's, rounds down.
-        flip = builder.sext(builder.icmp_signed("<", a, zero), a.type)
-        quotient = builder.xor(builder.udiv(builder.xor(a, flip), b), flip)
+        least_dividend, least_divisor = map(dims.lower, dim.args)
+        dividend, divisor = a, b
+        if least_divisor < 0:
+            is_negative = builder.icmp_signed("<", b, zero)
+            dividend, divisor = (builder.select(is_negative, builder.neg(side), side) for side in (a, b))
+        if least_divisor < 1:
+            dividend = builder.select(builder.icmp_signed("==", b, zero), zero, dividend)
+            divisor = builder.intrinsic("umax", divisor, one)
+        if min(least_dividend, least_divisor) >= 0:
+            quotient = builder.udiv(dividend, divisor)
+        else:
+            # Flipping a negative dividend's bits, and then the quotient's, rounds down.
+            flip = builder.sext(builder.icmp_signed("<", dividend, zero), a.type)
+            quotient = builder.xor(builder.udiv(builder.xor(dividend, flip), divisor), flip)
         return quotient if dim.function == "floordiv" else builder.sub(a, builder.mul(quotient, b))

@@ -59,7 +59,7 @@ def emit_rows_product(
     right: Callable[[Shape, Dim, Dim], Expr],
     panels: Panels | None,
 ) -> None:
-    """A product of shape [*batch, *rows, columns], from `left(batch and row, step)` and `right(batch, step, column)`."""
+    """A product of shape [*batch, *rows, columns], of `left(batch and row, step)` and `right(batch, step, column)`"""
     assert workload.anchor is not None
     dtype, columns = dtypes.compute_type(workload.anchor.output.dtype), workload.anchor.output.shape[-1]
     total_rows, row_bytes = dims.product(row_shape), depth * dtypes.ITEM_SIZE[dtype]

@@ -107,7 +107,7 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
             value = k.var("value", scalar.guard(margins, element, identity), lane)
             for output, tap in uses[distance]:
                 operands = ("fma", value, factors[tap]) if factors else (combiner, value)
-                k.assign(totals[output], scalar.apply(*operands, totals[output]))  # type: ignore[arg-type]
+                k.assign(totals[output], scalar.apply(*operands, totals[output]))
     for output, total in enumerate(totals):
         at = (image, *outer, start + output, channel)
         k.assign(*workload.finish(at, total if weights else finish_pooling(total, at, x, **node.attrs)))

@@ -12,7 +12,7 @@ from relaxvm import dtypes
 from relaxvm.errors import Error, format_shape
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.axes import inverse, normalize_axes, normalize_axis, permuted, replaced, slice_range
-from relaxvm.ir.builder import as_dim, as_shape, as_value, emit, require
+from relaxvm.ir.builder import as_dim, as_shape, as_value, checking, emit
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node, Value
 from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
@@ -65,10 +65,10 @@ def unsqueeze(x: Value, axes: int | Sequence[int]) -> Value:
 
 
 def squeeze(x: Value, axes: int | Sequence[int]) -> Value:
-    positions, typing = normalize_axes(axes, x.rank), Typing()
-    for axis in positions:
-        typing.equal(x.shape[axis], 1, f"cannot squeeze axis {axis} of {{}}", x.shape)
-    require(typing.conditions)
+    positions = normalize_axes(axes, x.rank)
+    with checking() as check:
+        for axis in positions:
+            check.equal(x.shape[axis], 1, f"cannot squeeze axis {axis} of {{}}", x.shape)
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in positions])
 
 

@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from relaxvm import Report
+from tests.support import assert_close, normal, onnx_model
+
+W = normal(4, 4)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    text = "(float[n, 4] x) => (float[n, 4] file) { product = MatMul(x, w) file = Relu(product) }"
+    onnx.save(onnx_model(text, w=W), folder / "model.onnx")
+    np.savez(folder / "x.npz", x=normal(3, 4))
+    np.savez(folder / "wide.npz", x=normal(3, 5))
+    np.savez(folder / "pickled.npz", x=np.array([None]))
+    relaxvm(folder, "compile model.onnx -o model.rvm --dump dump")
+    (folder / "short.rvm").write_bytes((folder / "model.rvm").read_bytes()[:-9])
+    return folder
+
+
+def relaxvm(folder, arguments, status=0):
+    command = [sys.executable, "-m", "relaxvm", *arguments.split()]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def test_compile_dumps_every_level(folder):
+    assert "fused(" in next((folder / "dump").glob("*-fuse.txt")).read_text()
+    for suffix, expected in [("tir", "in parallel("), ("ll", "@llvm.fmuladd"), ("s", "relaxvm_fused_matmul_relu:")]:
+        assert expected in (folder / "dump" / "kernels" / f"fused_matmul_relu.{suffix}").read_text()
+
+
+@pytest.mark.parametrize("model", ["model.onnx", "model.rvm"])
+def test_run(folder, model):
+    assert relaxvm(folder, f"run {model} --inputs x.npz -o {model}.npz").stdout == "file: float32[3, 4]\n"
+    assert_close([np.load(folder / f"{model}.npz")["file"]], [np.maximum(normal(3, 4) @ W, 0)])
+
+
+def test_profile(folder):
+    assert "float32[7, 4]" in relaxvm(folder, "profile model.rvm --shape x=7,4").stdout
+    assert relaxvm(folder, "profile model.rvm --format csv").stdout.startswith("Argument Shapes,Count,")
+    assert not relaxvm(folder, "profile model.rvm --inputs x.npz --threads 3 --format json -o report.json").stdout
+    assert Report.from_json((folder / "report.json").read_text()).configuration["Number of threads"] == 3
+
+
+def test_bench(folder):
+    output = relaxvm(folder, "bench model.rvm --repeat 9").stdout
+    assert "(9 repeats)" in output
+    assert "calls/s" in output
+
+
+def test_inspect(folder):
+    description = json.loads(relaxvm(folder, "inspect model.onnx --shape x=2,4 --json").stdout)
+    assert description["calls"] == [{"name": "fused_matmul_relu", "backend": "llvm", "nodes": ["product", "file"]}]
+    assert description["inputs"] == [{"name": "x", "dtype": "float32", "shape": [2, 4]}]
+    assert "main(x: float32[n, 4]) -> (file: float32[n, 4])" in relaxvm(folder, "inspect model.rvm").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run short.rvm --inputs x.npz", "'short.rvm' is truncated"),
+        ("run absent.onnx", "cannot read 'absent.onnx'"),
+        ("run model.rvm", "input 'x' is missing"),
+        ("run model.rvm --inputs wide.npz", "input 'x' has shape [3, 5], but the model needs [n, 4]"),
+        ("run model.rvm --inputs model.onnx", "is not a whole .npz file"),
+        ("run model.rvm --inputs pickled.npz", "cannot read the arrays in 'pickled.npz'"),
+        ("run model.rvm --inputs x.npz -o nowhere/y.npz", "cannot write 'nowhere/y.npz'"),
+        ("profile model.rvm --shape x=1x4", "cannot read --shape"),
+        ("bench model.rvm --target llvm", "--target does not apply"),
+        ("compile model.onnx -o model.onnx", "would overwrite the model"),
+    ],
+)
+def test_an_error_is_one_line_and_status_2(folder, arguments, message):
+    result = relaxvm(folder, arguments, status=2)
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+    assert not result.stdout

@@ -1,0 +1,20 @@
+"""Small models of the kinds that compilers get wrong. Each folder's about.txt says what it shows."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import relaxvm
+from tests.support import assert_close, run
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("cases").iterdir()), ids=lambda path: path.name)
+def test_case(folder):
+    executable = relaxvm.compile(onnx.parser.parse_model((folder / "model.onnxtxt").read_text(encoding="utf-8")))
+    data_sets = [np.load(path) for path in sorted(folder.glob("data_*.npz"))]
+    assert data_sets
+    for data in data_sets:
+        outputs = run(executable, *(data[f"in{number}"] for number in range(len(executable.inputs))))
+        assert_close(outputs, [data[f"out{number}"] for number in range(len(executable.outputs))])

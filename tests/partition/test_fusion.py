@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+import relaxvm
+from relaxvm import ir
+from tests.support import assert_close, kernel_names, module_of, naive, normal, run
+
+X, W, V = normal(6, 6), normal(6, 6, seed=1), normal(6, 6, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("body", "names"),
+    [
+        (lambda x: (y := x + 1) * ir.sigmoid(y), ["fused_add_sigmoid_multiply"]),
+        (lambda x: ir.relu(x @ W + normal(6) + x), ["fused_matmul_add_add_relu"]),
+        (lambda x: ir.relu(x @ W) + x @ V, ["fused_matmul_relu", "fused_matmul_add"]),
+        (lambda x: (y := x @ W, ir.relu(y)), ["matmul", "relu"]),
+        (lambda x: (y := x @ W) + ir.softmax(y), ["matmul", "fused_softmax_add"]),
+        (lambda x: (y := ir.exp(x)) + ir.transpose(y, [1, 0]), ["exp", "fused_transpose_add"]),
+        (lambda x: x * ir.exp(ir.slice_axis(x, 0, 0, 1)), ["fused_slice_exp", "multiply"]),
+        (lambda x: ir.reshape(ir.reshape(x, [36]) + 1, [4, 9]), ["add"]),
+    ],
+    ids=[
+        "chain",
+        "epilogue",
+        "two anchors",
+        "intermediate is an output",
+        "no cycle",
+        "two orders",
+        "broadcast",
+        "views",
+    ],
+)
+def test_kernels(body, names):
+    module = module_of(body, X)
+    executable = relaxvm.compile(module)
+    assert kernel_names(executable) == names
+    assert_close(run(executable, X), run(naive(module), X))
+
+
+def test_a_long_chain_is_cut_into_kernels_with_short_names():
+    def body(x):
+        for _ in range(600):
+            x = ir.tanh(x) + 0.25
+        return x
+
+    executable = relaxvm.compile(module_of(body, X))
+    assert max(map(len, kernel_names(executable))) < 50
+    expected = X
+    for _ in range(600):
+        expected = np.tanh(expected) + 0.25
+    assert_close(run(executable, X), [expected])

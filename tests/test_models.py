@@ -1,0 +1,48 @@
+"""Real architectures, from a saved file, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import relaxvm
+from benchmarks import models
+from benchmarks.engines import relative_error
+from tests.support import kernel_calls, kernel_names, onnx_runtime
+
+
+def saved_and_loaded(model, folder):
+    relaxvm.compile(model).save(folder / "model.rvm")
+    return relaxvm.load(folder / "model.rvm")
+
+
+@pytest.mark.parametrize(
+    ("make", "calls"),
+    [(models.stem, 1), (lambda: models.resnet(18), 23), (lambda: models.resnet(50), 56), (models.mobilenet_v2, 54)],
+    ids=["stem", "resnet18", "resnet50", "mobilenetv2"],
+)
+def test_an_image_network_serves_any_batch(make, calls, tmp_path):
+    model = make()
+    executable = saved_and_loaded(model, tmp_path)
+    vm = relaxvm.VirtualMachine(executable, threads=2)
+    for batch in (1, 3):
+        inputs = models.images(batch)
+        assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-5
+    assert len(vm.run(models.images(0))[0]) == 0
+    assert len(kernel_names(executable)) == calls
+    named = [node.name for call in kernel_calls(executable) for node in call.nodes]
+    assert sorted(named) == sorted(node.name for node in model.graph.node if node.op_type != "Flatten")
+
+
+def test_minilm_serves_any_batch_and_length(tmp_path):
+    try:
+        model = models.MODELS["minilm"]()
+    except models.Offline as error:
+        pytest.skip(str(error))
+    vm = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2)
+    for batch, length in [(1, 1), (2, 7), (3, 33), (1, 128), (1, 512)]:
+        inputs = models.tokens(batch, length)
+        inputs["attention_mask"][-1, length // 2 + 1 :] = 0
+        assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-5
+    with pytest.raises(relaxvm.Error, match=r"node '/embeddings/Add_1' \(Add\).*\[1, 513, 384\] and \[1, 512, 384\]"):
+        vm.run(models.tokens(1, 513))
+    with pytest.raises(relaxvm.Error, match=r"word_embeddings/Gather.*index 30600 is outside an axis of size 30522"):
+        vm.run(models.tokens(1, 2) | {"input_ids": np.int64([[5, 30600]])})

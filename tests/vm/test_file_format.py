@@ -1,0 +1,90 @@
+import platform
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import relaxvm
+from relaxvm import Error
+from tests.support import assert_close, module_of, normal, onnx_runtime, run
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    module = module_of(lambda x: x @ np.float32([[1, 2], [3, 4]]) + np.float32([1, 0]), ("float32", ["n", 2]))
+    relaxvm.compile(module).save(tmp_path / "model.rvm")
+    return tmp_path / "model.rvm"
+
+
+def test_a_new_process_runs_a_saved_file_without_onnx_or_the_compiler(saved):
+    script = f"""
+import sys, relaxvm
+assert relaxvm.VirtualMachine(relaxvm.load({str(saved)!r}))["main"]([[1, 1]]).tolist() == [[5, 6]]
+print(*sys.modules)"""
+    modules = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
+    compiler = [f"relaxvm.{name}" for name in ("pipeline", "ir", "frontend", "transform", "partition", "codegen")]
+    assert "relaxvm.vm" in modules
+    assert not {"onnx", "onnxruntime", *compiler} & {*modules}
+
+
+def test_loading_and_saving_changes_nothing(saved, tmp_path):
+    relaxvm.load(saved).save(tmp_path / "again.rvm")
+    assert (tmp_path / "again.rvm").read_bytes() == saved.read_bytes()
+
+
+def test_any_truncation_or_changed_byte_is_refused(saved):
+    whole = saved.read_bytes()
+    for position in [*range(40), *range(40, len(whole), 61), len(whole) - 1]:
+        saved.write_bytes(whole[:position])
+        with pytest.raises(Error, match=r"model\.rvm' is truncated"):
+            relaxvm.load(saved)
+        saved.write_bytes(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
+        with pytest.raises(Error, match=r"model\.rvm"):
+            relaxvm.load(saved)
+
+
+def test_a_newer_format_is_refused_by_number(saved):
+    whole = saved.read_bytes()
+    saved.write_bytes(whole[:8] + struct.pack("<I", 99) + whole[12:])
+    with pytest.raises(Error, match="format version 99"):
+        relaxvm.load(saved)
+
+
+def test_a_loaded_executable_outlives_its_file(saved):
+    executable = relaxvm.load(saved)
+    saved.write_bytes(b"")
+    assert_close(run(executable, np.float32([[1, 1]])), [np.float32([[5, 6]])])
+
+
+def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    whole = saved.read_bytes()
+    monkeypatch.setattr(Path, "replace", fail)
+    with pytest.raises(Error, match=r"cannot write .*No space left"):
+        relaxvm.compile(module_of(abs, normal(2))).save(saved)
+    assert [path.read_bytes() for path in saved.parent.iterdir()] == [whole]
+
+
+def test_a_version_1_executable_opens_and_runs():
+    executable = relaxvm.load(RELEASED / "version-1.rvm")
+    assert all(f"  {opcode} " in executable.as_text() for opcode in ("call", "ret", "if", "goto"))
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("the file holds code for x86-64 Linux")
+    model = onnx.parser.parse_model((RELEASED / "version-1.onnxtxt").read_text())
+    args = normal(300, 4), np.int64([3, 0]), np.array(2), np.int64([-1, 4])
+    assert_close(run(executable, *args), onnx_runtime(model, *args))
+    with pytest.raises(Error, match=r"node 'picked' \(Gather\): index 300"):
+        run(executable, args[0], np.int64([300, 0]), *args[2:])
+
+
+def test_a_version_1_report_opens_whole():
+    text = (RELEASED / "version-1.json").read_text()
+    assert relaxvm.Report.from_json(text).json() == text.strip()
