@@ -15,9 +15,10 @@ import numpy as np
 from relaxvm import files
 from relaxvm.codegen import tir
 from relaxvm.codegen.bytecode_emitter import ConstantPool, emit_function
-from relaxvm.codegen.kernels import KernelTable, panel_width
+from relaxvm.codegen.kernels import KernelTable
 from relaxvm.codegen.llvm.compiler import Compiler, symbol_of
 from relaxvm.codegen.target import Target, parse_target
+from relaxvm.codegen.templates import panel_width
 from relaxvm.codegen.tir_printer import format_kernel
 from relaxvm.errors import Error
 from relaxvm.ir import Function, Module, verify
@@ -26,6 +27,7 @@ from relaxvm.partition.fusion import fuse
 from relaxvm.transform.cleanup import clone, merge_duplicates, remove_dead_code, separate_results
 from relaxvm.transform.fold import fold_constants
 from relaxvm.transform.layout import settle_layout
+from relaxvm.transform.reform import reform
 from relaxvm.transform.simplify import simplify
 from relaxvm.transform.weights import fold_into_weights, pack_weights
 from relaxvm.vm.executable import Executable, Kernel
@@ -43,6 +45,7 @@ def _optimizations(target: Target) -> list[Pass]:
         ("fold_constants", partial(fold_constants, evaluate=_evaluate)),
         ("merge_duplicates", merge_duplicates),
         ("simplify", simplify),
+        ("reform", reform),
         ("layout", settle_layout),
         ("merge_duplicates", merge_duplicates),
         ("fold_into_weights", fold_into_weights),
@@ -87,10 +90,11 @@ def build(
     target: Target,
     *,
     optimize: bool = True,
+    use_templates: bool = True,
     dump: files.PathLike | None = None,
     progress: Progress | None = None,
 ) -> Executable:
-    """Without `optimize`, the graph is not rewritten and each kernel is its primitives' naive definition."""
+    """Without `optimize` the graph is not rewritten. Without `use_templates` kernels are naive definitions."""
     if not module.functions:
         raise Error("the module has no functions")
     report = progress or (lambda *_: None)
@@ -106,7 +110,7 @@ def build(
         if os.environ.get("RELAXVM_VERIFY"):
             verify(module)
 
-    table, constants = KernelTable(target, use_templates=optimize), ConstantPool()
+    table, constants = KernelTable(target, use_templates), ConstantPool()
     functions = {name: emit_function(function, table, constants) for name, function in module.functions.items()}
     kernels = _compile_kernels(list(table.kernels.values()), Compiler(target), write, report)
     executable = Executable(target.platform, functions, kernels, constants.arrays)

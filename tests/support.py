@@ -74,7 +74,7 @@ def evaluate(body, *arrays, target="llvm"):
 
 
 def naive(module):
-    return pipeline.build(module, parse_target("llvm"), optimize=False)
+    return pipeline.build(module, parse_target("llvm"), optimize=False, use_templates=False)
 
 
 def onnx_model(text, opset=17, **initializers):
@@ -120,6 +120,12 @@ def kernel_calls(executable):
 
 def kernel_names(executable):
     return [call.callee for call in kernel_calls(executable)]
+
+
+def transposes(model, folder):
+    """How many are left after all the passes, fused or not."""
+    relaxvm.compile(model, dump=folder)
+    return next(folder.glob("*-fuse.txt")).read_text().count(" = transpose(")
 
 
 def normal(*shape, dtype="float32", seed=0):

@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 from relaxvm.codegen import templates
 from relaxvm.codegen.target import Target
-from relaxvm.codegen.templates import conv, loops, matmul
+from relaxvm.codegen.templates import loops
 from relaxvm.codegen.tir import Kernel
 from relaxvm.codegen.tir_builder import KernelBuilder, scratch_bytes
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import dims, ops
 from relaxvm.ir.dims import Dim, Symbol, Symbolic
 from relaxvm.ir.graph import Node, Region, Value
+from relaxvm.ir.primitive import Kind
 from relaxvm.ir.types import symbols_in
 
 _MAX_NAME_PARTS = 6
+_INDEXING_ONLY = (ops.TRANSPOSE, ops.RESHAPE, ops.UNPACK)  # left out of a name that has anything else
 
 
 class KernelUse(NamedTuple):
@@ -52,16 +54,9 @@ class KernelTable:
             name += f"_{self._name_counts[name] - 1}"
         workload = Workload(group)
         kernel = Kernel(name, workload.buffers, symbols)
-        template = templates.choose_template(workload.anchor) if self.use_templates else loops.naive
+        template = templates.choose_template(workload, self.target) if self.use_templates else loops.naive
         template(KernelBuilder(kernel, self.target), workload)
         return kernel
-
-
-def panel_width(node: Node, target: Target) -> int:
-    """How many columns of a convolution's or matmul's weights its template reads side by side."""
-    if node.op is ops.MATMUL:
-        return matmul.choose_tile(node, target).width
-    return target.lanes(node.output.dtype) if ops.is_depthwise(node) else conv.choose_tile(node, target).width
 
 
 def _name_of(group: Region) -> str:
@@ -70,13 +65,12 @@ def _name_of(group: Region) -> str:
             return f"{node.attrs.get('method', '')}_{node.op.name}{len(node.attrs['window'])}d".lstrip("_")
         return str(node.attrs["method"] if node.op is ops.REDUCE else node.op.name)
 
-    labels = [label(node) for node in group.nodes if node.op is not ops.UNPACK]
+    shown = [node for node in group.nodes if node.op not in _INDEXING_ONLY] or group.nodes
+    anchor = next((number for number, node in enumerate(shown) if node.op.kind is Kind.ANCHOR), 0)
+    first = max(min(anchor - 2, len(shown) - _MAX_NAME_PARTS), 0)
+    labels = [label(node) for node in shown[first : first + _MAX_NAME_PARTS]]
     if len(labels) == 1:
         return labels[0]
-    if len(labels) > _MAX_NAME_PARTS:
-        anchor = Workload(group).anchor
-        first = max(labels.index(label(anchor)) - 2, 0) if anchor else 0
-        labels = labels[first : first + _MAX_NAME_PARTS]
     return "_".join(["fused", *labels])
 
 

@@ -50,6 +50,10 @@ class KernelBuilder:
             destination.is_mutable = True
         self.add(Assign(destination, scalar.cast(value, destination.dtype)))
 
+    def keep(self, place: Load, value: Expr) -> Load:
+        self.assign(place, value)
+        return place
+
     @contextmanager
     def _nested(self, statement: For | If) -> Iterator[None]:
         self.add(statement)
@@ -59,6 +63,13 @@ class KernelBuilder:
 
     def when(self, condition: Expr) -> AbstractContextManager[None]:
         return self._nested(If(condition, []))
+
+    @contextmanager
+    def when_changed(self, last: Var, current: Dim) -> Iterator[None]:
+        """Runs the block unless this thread last ran it for the same number."""
+        with self.when(scalar.apply("not", scalar.apply("equal", last, scalar.index_value(current)))):
+            yield
+            self.assign(last, scalar.index_value(current))
 
     @contextmanager
     def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:

@@ -73,6 +73,15 @@ class Match(Pattern):
                 yield from _bind_all(self.operands, node.inputs[::-1], bound)
 
 
+class AnyOf(Pattern):
+    def __init__(self, *choices: Pattern) -> None:
+        self.choices = choices
+
+    def bind_parts(self, value: Value, bound: Bindings) -> Iterator[Bindings]:
+        for choice in self.choices:
+            yield from choice.bind(value, bound)
+
+
 def _bind_all(patterns: Sequence[Pattern], values: Sequence[Value], bound: Bindings) -> Iterator[Bindings]:
     if not patterns:
         yield bound

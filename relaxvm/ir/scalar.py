@@ -220,7 +220,7 @@ def reduce(combiner: str, extents: Sequence[Dim], body: Callable[[Shape], Expr])
 def identity(combiner: str, dtype: str) -> Const:
     """The value that leaves a reduction unchanged."""
     least, greatest = dtypes.limits(dtype)
-    return Const(dtype, {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[combiner])
+    return Const(dtype, {"add": 0, "multiply": 1, "maximum": least, "larger": least, "minimum": greatest}[combiner])
 
 
 def walk(root: Expr) -> Iterator[Expr]:

@@ -129,7 +129,9 @@ class _Fusion:
             return _Access(outer.members, outer.rereads or spreads or user.inputs.count(value) > 1, outer.can_transpose)
         if (user.op is ops.POOL or ops.is_depthwise(user)) and not value.producer(ops.UNPACK):
             return None  # their windows overlap, and they read in place
-        return _Access(outer.members, can_transpose=user.op in (ops.CONV, ops.MATMUL))
+        if user.op is ops.ATTENTION and value in user.inputs[3:]:
+            return _Access(outer.members, rereads=True, can_transpose=False)
+        return _Access(outer.members, can_transpose=user.op in (ops.CONV, ops.MATMUL, ops.ATTENTION))
 
     def _sources(self, members: list[Node]) -> tuple[Source, ...]:
         """A kernel that only changes layout is put down to the nodes on either side of it."""

@@ -1,4 +1,4 @@
-"""Algebra that is exact, and the re-forming of operators that exporters spell out."""
+"""Algebra that removes or cheapens a node."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from relaxvm import dtypes
 from relaxvm.ir import ops
 from relaxvm.ir.graph import Node, Region, Value
-from relaxvm.ir.patterns import Match, Pattern, Scalar, scalar_constant
+from relaxvm.ir.patterns import scalar_constant
 from relaxvm.transform.rewrite import Rules, Uses, rewrite
 
 
@@ -41,39 +41,9 @@ def _expand_small_power(node: Node, uses: Uses) -> Value | None:
     return x if exponent == 1 else x * x if exponent == 2 else x * x * x if exponent == 3 else None
 
 
-_X = Pattern()
-_GELUS = [
-    arrangement
-    for scaled in (_X / math.sqrt(2), _X * math.sqrt(0.5))
-    for gate in [Match(ops.erf.op, scaled) + 1]
-    for arrangement in (_X * gate * 0.5, _X * 0.5 * gate, _X * (gate * 0.5))
-]
-
-
-def _reform_gelu(node: Node, uses: Uses) -> Value | None:
-    found = next(filter(None, (pattern.match(node.output) for pattern in _GELUS)), None)
-    return ops.gelu(found[_X]) if found else None
-
-
-_EPSILON = Scalar()
-_MEAN = Match(ops.REDUCE, _X, method="mean")
-_CENTRED = _X - _MEAN
-_VARIANCE = Match(ops.REDUCE, _CENTRED * _CENTRED, method="mean")
-_LAYER_NORM = _CENTRED / Match(ops.sqrt.op, _VARIANCE + _EPSILON)
-
-
-def _reform_layer_norm(node: Node, uses: Uses) -> Value | None:
-    found = _LAYER_NORM.match(node.output)
-    if found is None:
-        return None
-    x, epsilon = found[_X], scalar_constant(found[_EPSILON])
-    axes = {mean.attrs["axes"] for part in (_MEAN, _VARIANCE) if (mean := found[part].node)}
-    return ops.layer_norm(x, epsilon=epsilon) if axes == {(x.rank - 1,)} and epsilon is not None else None
-
-
 _RULES: Rules = {
     ops.RESHAPE: [merge_reshapes],
-    ops.multiply.op: [_drop_factor_of_one, _reform_gelu],
-    ops.divide.op: [_drop_factor_of_one, _divide_by_power_of_two, _reform_layer_norm],
+    ops.multiply.op: [_drop_factor_of_one],
+    ops.divide.op: [_drop_factor_of_one, _divide_by_power_of_two],
     ops.power.op: [_expand_small_power],
 }

@@ -9,6 +9,8 @@ import pytest
 
 from relaxvm import ir, pipeline
 from relaxvm.codegen.target import parse_target
+from relaxvm.ir import ops
+from relaxvm.ir.builder import emit
 from tests.support import RUNNABLE_TARGETS, assert_close, module_of, naive, normal, run
 
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 67]
@@ -111,6 +113,23 @@ def test_matmul(seed):
         return flipped(a, flips_left) @ flipped(b, flips_right) + 1
 
     check(draw, body, left, right, may_vary=range(len(left)), dtype=dtype)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_attention(seed):
+    draw = random.Random(seed)
+    heads = draw.choice([(), (3,), (2, 2)])
+    queries, keys, depth, features = (draw.choice([*CHANNELS, 130]) for _ in range(4))
+    bias_shape = draw.choice([(keys,), (*heads, queries, keys), (queries, 1)])
+    attrs = {"scale": draw.choice([1, 0.3]), "nan_to_zero": draw.random() < 0.5}
+
+    def body(query, key, value, bias):
+        mask = ir.where(bias > 0.8, -np.inf, bias)
+        key = ir.transpose(key, (*range(len(heads)), -1, -2))
+        return emit(ops.ATTENTION, query, key, value, *[mask] * (seed % 4 > 0), **attrs) + 1
+
+    shapes = (*heads, queries, depth), (*heads, keys, depth), (*heads, keys, features), bias_shape
+    check(draw, body, *shapes, may_vary=[len(heads)], dtype=draw.choice(["float32"] * 4 + ["float64", "float16"]))
 
 
 @pytest.mark.parametrize("seed", range(40))

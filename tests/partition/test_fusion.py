@@ -16,7 +16,7 @@ X, W, V = normal(6, 6), normal(6, 6, seed=1), normal(6, 6, seed=2)
         (lambda x: ir.relu(x @ W) + x @ V, ["fused_matmul_relu", "fused_matmul_add"]),
         (lambda x: (y := x @ W, ir.relu(y)), ["matmul", "relu"]),
         (lambda x: (y := x @ W) + ir.softmax(y), ["matmul", "fused_softmax_add"]),
-        (lambda x: (y := ir.exp(x)) + ir.transpose(y, [1, 0]), ["exp", "fused_transpose_add"]),
+        (lambda x: (y := ir.exp(x)) + ir.transpose(y, [1, 0]), ["exp", "add"]),
         (lambda x: x * ir.exp(ir.slice_axis(x, 0, 0, 1)), ["fused_slice_exp", "multiply"]),
         (lambda x: ir.reshape(ir.reshape(x, [36]) + 1, [4, 9]), ["add"]),
     ],

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from relaxvm.ir.scalar import Const, Expr, Op, apply, cast, where
 
+_ONE = Const("float32", 1)
 _LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -58,18 +59,27 @@ def _exp2_near_zero(x: Expr) -> Expr:
     return _times_power_of_two(_polynomial(x - (rounded - _ROUNDER), _EXP2), _bits(rounded))
 
 
-def exp(x: Expr) -> Expr:
-    # Masked logits underflow by far, and computing their zero would take the CPU's slow path.
-    vanishes = x < -104
-    bounded = where(vanishes, 0, apply("minimum", x, 89))
-    rounded = apply("fma", bounded, 1 / math.log(2), _ROUNDER)
+def _exp_in_parts(x: Expr) -> tuple[Expr, Expr]:
+    """A factor near 1, and the exponent of a power of two."""
+    rounded = apply("fma", x, 1 / math.log(2), _ROUNDER)
     count = rounded - _ROUNDER
-    rest = apply("fma", count, -_LN2_LOW, apply("fma", count, -_LN2_HIGH, bounded))
-    power = _polynomial(rest, (1.0, 1.0, *_EXP))
-    # Two factors reach the denormals and infinity, which one cannot.
-    exponent = _bits(rounded) - _bits(Const("float32", _ROUNDER))
-    half, one = apply("shift_right", exponent, 1), Const("float32", 1)
-    return where(vanishes, 0, power * _times_power_of_two(one, half) * _times_power_of_two(one, exponent - half))
+    rest = apply("fma", count, -_LN2_LOW, apply("fma", count, -_LN2_HIGH, x))
+    return _polynomial(rest, (1.0, 1.0, *_EXP)), _bits(rounded) - _bits(Const("float32", _ROUNDER))
+
+
+def exp(x: Expr) -> Expr:
+    # Computing a zero by underflow would take the CPU's slow path.
+    vanishes = x < -104
+    factor, exponent = _exp_in_parts(where(vanishes, 0, apply("minimum", x, 89)))
+    # Two powers reach the denormals and infinity, which one cannot.
+    half = apply("shift_right", exponent, 1)
+    return where(vanishes, 0, factor * _times_power_of_two(_ONE, half) * _times_power_of_two(_ONE, exponent - half))
+
+
+def exp_up_to_zero(x: Expr) -> Expr:
+    """For softmax. Beside the peak's 1, a result near the denormals may as well be zero."""
+    factor, exponent = _exp_in_parts(apply("maximum", x, -87))
+    return where(x < -87, 0, factor * _times_power_of_two(_ONE, exponent))
 
 
 def log(x: Expr) -> Expr:
@@ -101,7 +111,9 @@ def gelu(x: Expr) -> Expr:
     return apply("fma", -size, _exp2_near_zero(_polynomial(size, _LOG2_TAIL)), apply("maximum", x, 0))
 
 
-FLOAT32: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf, "gelu": gelu}
+FLOAT32: dict[str, Callable[[Expr], Expr]] = {
+    function.__name__: function for function in (exp, exp_up_to_zero, log, tanh, erf, gelu)
+}
 
 
 def widen_float16(x: Expr) -> Expr:

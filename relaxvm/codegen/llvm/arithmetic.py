@@ -43,6 +43,10 @@ def expand(op: Op, target: Target) -> Expr | None:
     x = op.args[0]
     if op.dtype == "float32" and op.name in approximations.FLOAT32:
         return approximations.FLOAT32[op.name](x)
+    if op.name == "exp_up_to_zero":
+        return scalar.apply("exp", x)
+    if op.name == "larger":  # a maximum that need not keep NaNs
+        return scalar.where(x < op.args[1], op.args[1], x)
     if op.name == "gelu":
         return x * 0.5 * scalar.apply("erfc", x * -math.sqrt(0.5))
     if op.name == "cast" and "float16" in (x.dtype, op.dtype):

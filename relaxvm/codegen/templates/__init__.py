@@ -1,10 +1,12 @@
-"""Templates: functions that turn a workload into TIR."""
+"""Templates: functions that turn a workload and a configuration into TIR."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
-from relaxvm.codegen.templates import conv, loops, matmul, rows, windows
+from relaxvm.codegen.target import Target
+from relaxvm.codegen.templates import attention, conv, loops, matmul, rows, windows
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import ops
@@ -12,16 +14,29 @@ from relaxvm.ir.graph import Node
 
 Template = Callable[[KernelBuilder, Workload], None]
 
+_PRODUCTS = {ops.MATMUL: (matmul.matmul, matmul.choose_tile), ops.CONV: (conv.conv, conv.choose_tile)}
 
-def choose_template(anchor: Node | None) -> Template:
+
+def choose_template(workload: Workload, target: Target) -> Template:
+    """The template for a workload's anchor, with its default configuration bound."""
+    anchor = workload.anchor
     if anchor is None:
         return loops.generic
-    if anchor.op is ops.MATMUL:
-        return matmul.matmul
-    if anchor.op is ops.CONV and not ops.is_depthwise(anchor):
-        return conv.conv
-    if anchor.op in (ops.CONV, ops.POOL):
+    if anchor.op is ops.ATTENTION:
+        return partial(attention.attention, tiles=attention.choose_tiles(anchor, target))
+    if anchor.op is ops.POOL or ops.is_depthwise(anchor):
         return windows.per_channel if windows.suits(anchor) else loops.generic
+    if anchor.op in _PRODUCTS:
+        template, choose_tile = _PRODUCTS[anchor.op]
+        panels = workload.panels(anchor.inputs[1])
+        return partial(template, tile=choose_tile(anchor, target, panels.shape[-1] if panels else None))
     if anchor.op is ops.REDUCE:
         return rows.reduce if rows.suits_reduction(anchor) else loops.generic
     return {ops.SOFTMAX: rows.softmax, ops.LAYER_NORM: rows.layer_norm, ops.CUMSUM: rows.cumsum}[anchor.op]
+
+
+def panel_width(node: Node, target: Target) -> int:
+    """How many columns of a convolution's or matmul's weights its template reads side by side."""
+    return (
+        target.lanes(node.output.dtype) if ops.is_depthwise(node) else _PRODUCTS[node.op][1](node, target, None).width
+    )

@@ -28,19 +28,18 @@ def _is_pointwise(node: Node) -> bool:
     return node.attrs["groups"] == 1 and all(axis.size == 1 and not axis.is_padded for axis in node.attrs["window"])
 
 
-def choose_tile(node: Node, target: Target, width: Dim | None = None) -> tiling.Tile:
+def choose_tile(node: Node, target: Target, width: Dim | None) -> tiling.Tile:
     shape = node.output.shape
     rows = dims.product(shape[:-1] if _is_pointwise(node) else shape[1:-1])
     return tiling.choose_tile(target, node.output.dtype, rows, shape[-1] // node.attrs["groups"], width)
 
 
-def conv(k: KernelBuilder, workload: Workload) -> None:
+def conv(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
     node = workload.anchor
     assert node is not None
     x, weight = map(workload.operand, node.inputs)
     window: Window = node.attrs["window"]
     panels = workload.panels(node.inputs[1])
-    tile = choose_tile(node, k.target, panels and panels.shape[-1])
     batch, *sizes, filters = node.output.shape
     channels, columns = weight.shape[-1], filters // node.attrs["groups"]
 

@@ -17,13 +17,13 @@ from relaxvm.ir.graph import Node
 from relaxvm.ir.scalar import Expr
 
 
-def choose_tile(node: Node, target: Target, width: Dim | None = None) -> tiling.Tile:
+def choose_tile(node: Node, target: Target, width: Dim | None) -> tiling.Tile:
     *outer, columns = node.output.shape
     rows = dims.product(outer) if node.inputs[1].rank == 2 else outer[-1]
     return tiling.choose_tile(target, node.output.dtype, rows, columns, width)
 
 
-def matmul(k: KernelBuilder, workload: Workload) -> None:
+def matmul(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
     node = workload.anchor
     assert node is not None
     a, b = map(workload.operand, node.inputs)
@@ -37,7 +37,7 @@ def matmul(k: KernelBuilder, workload: Workload) -> None:
     emit_rows_product(
         k,
         workload,
-        choose_tile(node, k.target, panels and panels.shape[-1]),
+        tile,
         shape[:split],
         shape[split:-1],
         a.shape[-1],

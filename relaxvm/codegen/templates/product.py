@@ -8,18 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, stage_panel
 from relaxvm.codegen.templates.tiling import Tile, largest_divisor
-from relaxvm.codegen.tir import THREADS, Buffer, Lane, Load, Prefetch
+from relaxvm.codegen.tir import THREADS, Load, Prefetch
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.scalar import Expr
 
-_FMAS_PER_ITERATION = 48
+_PREFETCHED_BY_TILES = 4  # so many tiles are enough to touch every line of a slice
 _LINE_BYTES = 64
 
 
@@ -70,10 +72,8 @@ def emit_product(k: KernelBuilder, product: Product) -> None:
     with k.parallel([*product.grid, panels, parts], cycles) as (*position, panel, part):
         block = product.block(tuple(position))
         if block.stage:
-            number = scalar.index_value(dims.flatten(position, product.grid))
-            with k.when(scalar.apply("not", scalar.apply("equal", staged, number))):
+            with k.when_changed(staged, dims.flatten(position, product.grid)):
                 block.stage()
-                k.assign(staged, number)
         tiles = k.let("tiles", dims.ceildiv(block.rows, tile.rows))
         first, end = k.let("first", tiles * part // parts), k.let("end", tiles * (part + 1) // parts)
         _PanelProduct(k, product, block, panel, tiles).emit(first, end)
@@ -85,10 +85,13 @@ class _PanelProduct:
     def __init__(self, k: KernelBuilder, product: Product, block: Block, panel: Dim, tiles: Dim) -> None:
         self.k, self.product, self.block, self.tile = k, product, block, product.tile
         self.first_column = panel * self.tile.width
-        self.columns = k.let("columns", dims.minimum(self.tile.width, product.columns - self.first_column))
-        if product.columns % self.tile.width == 0:
-            self.columns = self.tile.width
-        self.panel = block.packed_panel(panel) if block.packed_panel else self._stage_panel()
+        self.columns = panel_columns(k, self.tile, panel, product.columns)
+        if block.packed_panel:
+            self.panel = block.packed_panel(panel)
+        else:
+            depth = product.segments * product.run
+            self.panel = k.scratch("panel", product.dtype, depth * self.tile.width)[0]
+            stage_panel(k, self.tile, self.panel, block.right, depth, product.columns, panel)
         self.step_bytes = self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]
         # A deep panel is taken in slices that stay in cache while every tile of the block passes over them.
         slice_steps = max(k.target.l2_bytes // 8 // self.step_bytes, 1)
@@ -104,26 +107,7 @@ class _PanelProduct:
         self.keeps_block = self.slices > 1 or product.is_transposed
         kept_rows = dims.round_up(product.max_rows, self.tile.rows) if self.keeps_block else self.tile.rows
         self.totals = k.scratch("totals", product.dtype, kept_rows * self.tile.width)
-        self.prefetch_stride = k.let("ahead", dims.ceildiv(self.tile.width, tiles)) if block.packed_panel else 0
-
-    def _stage_panel(self) -> Load:
-        k, width, depth = self.k, self.tile.width, self.product.segments * self.product.run
-        panel: Buffer = k.scratch("panel", self.product.dtype, depth * width)
-        if self.columns != width:
-            # Leftovers in the unused columns could be denormal, and so slow.
-            for _ in k.only_if_positive(width - self.columns):
-                for position, _lane in k.vectors(depth * width, self.tile.lanes):
-                    k.assign(panel[position], scalar.identity("add", panel.dtype))
-        fill_plane(
-            k,
-            depth,
-            self.columns,
-            lambda step, column: Element(
-                panel[step * width + column], self.block.right(step, self.first_column + column)
-            ),
-            like=self.product.columns,
-        )
-        return panel[0]
+        self.prefetch_stride = k.let("ahead", dims.ceildiv(self.tile.width, tiles))
 
     def emit(self, first_tile: Dim, end_tile: Dim) -> None:
         k, height = self.k, self.tile.rows
@@ -134,7 +118,7 @@ class _PanelProduct:
                 rows = k.let("rows", dims.minimum(height, self.block.rows - top)) if leftovers else height
                 slot = top if self.keeps_block else 0
                 for _ in k.only_if_positive(rows - height + 1):
-                    self._multiply(top, slot, height, depth_slice, prefetch_from=number)
+                    self._multiply(top, slot, height, depth_slice)
                 for size, skipped, is_needed in _pieces(rows, height, leftovers):
                     with k.when(is_needed):
                         self._multiply(top + skipped, slot + skipped, size, depth_slice)
@@ -143,51 +127,35 @@ class _PanelProduct:
         if self.product.is_transposed:
             self._finish_transposed(first_tile * height, dims.minimum(end_tile * height, self.block.rows))
 
-    def _multiply(self, top: Dim, slot: Dim, rows: int, depth_slice: Dim, prefetch_from: Dim | None = None) -> None:
-        """The register tile: `rows` rows from `top`, over one slice of the depth, added to `totals` from `slot`."""
-        k, tile, dtype = self.k, self.tile, self.product.dtype
-        lane = Lane(tile.lanes)
-        cells = [(row, vector) for row in range(rows) for vector in range(tile.vectors)]
-        kept = {(row, v): self.totals[(slot + row) * tile.width + v * tile.lanes + lane] for row, v in cells}
-        totals = {cell: k.var("total", scalar.identity("add", dtype), lane) for cell in cells}
+    def _multiply(self, top: Dim, slot: Dim, rows: int, depth_slice: Dim) -> None:
+        """Multiplies `rows` rows from `top` over one slice of the depth, adding to `totals` from row `slot`."""
+        k, width, is_whole = self.k, self.tile.width, rows == self.tile.rows
+        registers = RegisterTile(k, self.tile._replace(rows=rows), self.product.dtype)
+        kept = matrix_at(self.totals[slot * width], width)
         for _ in k.only_if_positive(depth_slice):
-            for cell in cells:
-                k.assign(totals[cell], kept[cell])
-
-        def accumulate(segment: Dim, step: Dim) -> None:
-            start = self.panel.offset + (segment * self.run + step) * tile.width + lane
-            right = [
-                k.var("right", scalar.cast(self.panel.buffer[start + vector * tile.lanes], dtype), lane)
-                for vector in range(tile.vectors)
-            ]
-            for row in range(rows):
-                element = self.block.left(top + row, segment // self.cuts, segment % self.cuts * self.run + step)
-                left = k.var("left", element, lane)
-                for vector in range(tile.vectors):
-                    k.assign(totals[row, vector], scalar.apply("fma", left, right[vector], totals[row, vector]))
-
-        unroll = 1 if prefetch_from is None else min(max(_FMAS_PER_ITERATION // len(cells), 1), 4)
-        if isinstance(self.run, int) and largest_divisor(self.run, unroll) > 1:
-            unroll = largest_divisor(self.run, unroll)
+            registers.load(kept)
         for local in k.range("segment", self.segments_per_slice):
             segment = depth_slice * self.segments_per_slice + local
-            for outer in k.range("step", self.run // unroll):
-                for inner in range(unroll):
-                    step = outer * unroll + inner
-                    if prefetch_from is not None and inner % max(4 * _LINE_BYTES // self.step_bytes, 1) == 0:
-                        self._prefetch(depth_slice, prefetch_from, local * self.run + step)
-                    accumulate(segment, step)
-            for step in k.range("step", self.run, start=self.run // unroll * unroll):
-                accumulate(segment, step)
-        for cell in cells:
-            k.assign(kept[cell], totals[cell])
+            prefetch = partial(self._prefetch, depth_slice, top // rows, local * self.run)
+            registers.accumulate(
+                self.run,
+                partial(self._left, top, segment),
+                matrix_at(self.panel.buffer[self.panel.offset + segment * self.run * width], width),
+                unrolled=is_whole,
+                hint=prefetch if is_whole and self.block.packed_panel else None,
+            )
+        registers.store(kept)
 
-    def _prefetch(self, depth_slice: Dim, tile_number: Dim, step: Dim) -> None:
+    def _left(self, top: Dim, segment: Dim, row: Dim, step: Dim) -> Expr:
+        return self.block.left(top + row, segment // self.cuts, segment % self.cuts * self.run + step)
+
+    def _prefetch(self, depth_slice: Dim, tile_number: Dim, earlier_steps: Dim, step: Dim, place: int) -> None:
         """Weights come from main memory, so the block's tiles take turns at fetching the slice that is next."""
-        if self.prefetch_stride != 0:
+        if place % max(_PREFETCHED_BY_TILES * _LINE_BYTES // self.step_bytes, 1) == 0:
             steps = self.segments_per_slice * self.run
             next_slice = self.panel.offset + (depth_slice + 1) * steps * self.tile.width
-            self.k.add(Prefetch(self.panel.buffer[next_slice + (tile_number * steps + step) * self.prefetch_stride]))
+            progress = tile_number * steps + earlier_steps + step
+            self.k.add(Prefetch(self.panel.buffer[next_slice + progress * self.prefetch_stride]))
 
     def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:
         k, tile = self.k, self.tile

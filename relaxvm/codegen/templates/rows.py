@@ -17,6 +17,19 @@ from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_pow
 from relaxvm.ir.scalar import Expr
 
 
+def reduce_along(
+    k: KernelBuilder, combiner: str, dtype: str, length: Dim, term: Callable[..., Expr], *outer: Dim
+) -> Var:
+    """Combines `term(*outer positions, position)`, with vectors along `length`."""
+    lanes = k.target.lanes(dtype)
+    partial = k.var("partial", scalar.identity(combiner, dtype), Lane(lanes))
+    for index in k.grid("r", outer):
+        for position, lane in k.vectors(length, lanes):
+            # Held in a vector even if it is the same in every lane, so that the tail's mask applies.
+            k.assign(partial, scalar.apply(combiner, partial, k.var("term", term(*index, position), lane)))
+    return k.var("total", Horizontal(dtype, combiner, partial))
+
+
 class _Row:
     """One row of the anchor's operand. A scratch copy of it keeps whatever was fused in from being recomputed."""
 
@@ -31,17 +44,10 @@ class _Row:
         self.copy = k.scratch("row", self.dtype, self.length)
 
     def read_and_keep(self, position: Dim) -> Expr:
-        return self.keep(position, self.operand[*self.index, position])
-
-    def keep(self, position: Dim, value: Expr) -> Expr:
-        self.k.assign(self.copy[position], value)
-        return self.copy[position]
+        return self.k.keep(self.copy[position], self.operand[*self.index, position])
 
     def reduce(self, combiner: str, term: Callable[[Dim], Expr]) -> Var:
-        partial = self.k.var("partial", scalar.identity(combiner, self.dtype), Lane(self.lanes))
-        for position, _ in self.k.vectors(self.length, self.lanes):
-            self.k.assign(partial, scalar.apply(combiner, partial, term(position)))
-        return self.k.var("total", Horizontal(self.dtype, combiner, partial))
+        return reduce_along(self.k, combiner, self.dtype, self.length, term)
 
     def write(self, value: Callable[[Expr], Expr]) -> None:
         for position, _ in self.k.vectors(self.length, self.lanes):
@@ -58,13 +64,15 @@ def _each_row(k: KernelBuilder, workload: Workload) -> Iterator[_Row]:
 
 def softmax(k: KernelBuilder, workload: Workload) -> None:
     with _each_row(k, workload) as row:
-        peak = row.reduce("maximum", row.read_and_keep)
+        peak = row.reduce("larger", row.read_and_keep)  # a NaN spreads through the sum
         if row.attrs["log"]:
             sum_of_powers = log_sum_of_powers(lambda term: row.reduce("add", lambda at: term(row.copy[at])), peak)
             log_total = k.var("log_total", sum_of_powers)
             row.write(lambda x: x - peak - log_total)
         else:
-            total = row.reduce("add", lambda at: row.keep(at, scalar.apply("exp", row.copy[at] - peak)))
+            total = row.reduce(
+                "add", lambda at: k.keep(row.copy[at], scalar.apply("exp_up_to_zero", row.copy[at] - peak))
+            )
             scale = k.var("scale", 1 / total)
             row.write(lambda power: power * scale)
 
@@ -83,7 +91,7 @@ def cumsum(k: KernelBuilder, workload: Workload) -> None:
         total = k.var("total", scalar.identity("add", row.dtype))
         for position in k.range("j", row.length):
             k.assign(total, total + row.operand[*row.index, position])
-            row.keep(position, total)
+            k.assign(row.copy[position], total)
         row.write(lambda x: x)
 
 
@@ -98,13 +106,8 @@ def reduce(k: KernelBuilder, workload: Workload) -> None:
     x = workload.operand(workload.anchor.inputs[0])
     method, axes = workload.anchor.attrs["method"], workload.anchor.attrs["axes"]
     combiner, dtype, extents = COMBINERS[method], dtypes.compute_type(x.dtype), permuted(x.shape, axes)
-    lanes = k.target.lanes(dtype)
     with k.parallel(workload.anchor.output.shape, cycles=dims.product(x.shape) // 2) as index:
-        partial = k.var("partial", scalar.identity(combiner, dtype), Lane(lanes))
-        for outer in k.grid("r", extents[:-1]):
-            for position, lane in k.vectors(extents[-1], lanes):
-                # Held in a vector even if it is the same in every lane, so that the tail's mask applies.
-                term = k.var("term", x[reduced_index(index, axes, (*outer, position))], lane)
-                k.assign(partial, scalar.apply(combiner, partial, term))
-        total = k.var("total", Horizontal(dtype, combiner, partial))
+        total = reduce_along(
+            k, combiner, dtype, extents[-1], lambda *at: x[reduced_index(index, axes, at)], *extents[:-1]
+        )
         k.assign(*workload.finish(index, finish_reduction(total, method, extents)))

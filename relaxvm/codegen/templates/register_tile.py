@@ -1,0 +1,97 @@
+"""The innermost loops of every matrix product, and the panels that they read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.templates.tiling import Tile, largest_divisor
+from relaxvm.codegen.tir import Lane, Load
+from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.workload import Element
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.dims import Dim
+from relaxvm.ir.scalar import Expr
+
+Matrix = Callable[[Dim, Dim], Expr]
+
+_FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
+
+
+def matrix_at(start: Load, width: Dim) -> Callable[[Dim, Dim], Load]:
+    """A row-major matrix in memory."""
+    return lambda row, column: start.buffer[start.offset + row * width + column]
+
+
+class RegisterTile:
+    """A tile of accumulators, which start at zero."""
+
+    def __init__(self, k: KernelBuilder, tile: Tile, dtype: str) -> None:
+        self.k, self.tile, self.dtype = k, tile, dtype
+        self.lane = Lane(tile.lanes)
+        self.columns = [vector * tile.lanes + self.lane for vector in range(tile.vectors)]
+        self.totals = {
+            (row, column): k.var("total", scalar.identity("add", dtype), self.lane)
+            for row in range(tile.rows)
+            for column in self.columns
+        }
+
+    def load(self, source: Matrix) -> None:
+        for cell, total in self.totals.items():
+            self.k.assign(total, source(*cell))
+
+    def store(self, destination: Callable[[Dim, Dim], Load]) -> None:
+        for cell, total in self.totals.items():
+            self.k.assign(destination(*cell), total)
+
+    def accumulate(
+        self,
+        steps: Dim,
+        left: Matrix,
+        right: Matrix,
+        *,
+        unrolled: bool = True,
+        hint: Callable[[Dim, int], None] | None = None,
+    ) -> None:
+        """Adds `left(row, step) * right(step, column)`. `hint(step, its place in the iteration)` may prefetch."""
+        unroll = min(max(_FMAS_PER_ITERATION // len(self.totals), 1), 4) if unrolled else 1
+        if isinstance(steps, int) and largest_divisor(steps, unroll) > 1:
+            unroll = largest_divisor(steps, unroll)
+        for outer in self.k.range("step", steps // unroll):
+            for inner in range(unroll):
+                if hint:
+                    hint(outer * unroll + inner, inner)
+                self._step(outer * unroll + inner, left, right)
+        for step in self.k.range("step", steps, start=steps // unroll * unroll):
+            self._step(step, left, right)
+
+    def _step(self, step: Dim, left: Matrix, right: Matrix) -> None:
+        k = self.k
+        factors = [k.var("right", scalar.cast(right(step, column), self.dtype), self.lane) for column in self.columns]
+        for row in range(self.tile.rows):
+            element = k.var("left", left(row, step), self.lane)
+            for column, factor in zip(self.columns, factors, strict=True):
+                k.assign(self.totals[row, column], scalar.apply("fma", element, factor, self.totals[row, column]))
+
+
+def panel_columns(k: KernelBuilder, tile: Tile, panel: Dim, total: Dim) -> Dim:
+    """How many of a panel's columns are real, when the matrix has `total`."""
+    return (
+        tile.width
+        if total % tile.width == 0
+        else k.let("columns", dims.minimum(tile.width, total - panel * tile.width))
+    )
+
+
+def stage_panel(k: KernelBuilder, tile: Tile, start: Load, source: Matrix, depth: Dim, total: Dim, panel: Dim) -> None:
+    """Copies one panel of a matrix of `depth` rows and `total` columns."""
+    columns, place = panel_columns(k, tile, panel, total), matrix_at(start, tile.width)
+    # Leftovers in the unused columns could be denormal, and so slow.
+    for _ in k.only_if_positive(tile.width - columns):
+        for position, _lane in k.vectors(depth * tile.width, tile.lanes):
+            k.assign(place(0, position), scalar.identity("add", start.dtype))
+
+    def element(step: Dim, column: Dim) -> Element:
+        return Element(place(step, column), source(step, panel * tile.width + column))
+
+    fill_plane(k, depth, columns, element, like=total)
