@@ -77,10 +77,10 @@ def compile(
         verify(model)
         module = model
     else:
-        from relaxvm.frontend import import_model  # onnx is slow to import
-
         if progress:
             progress("import", 0, 1)
+        from relaxvm.frontend import import_model  # onnx is slow to import
+
         module = import_model(model, shapes or {})
     return build(module, machine, dump=dump, progress=progress)
 

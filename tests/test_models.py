@@ -42,7 +42,7 @@ def test_minilm_serves_any_batch_and_length(tmp_path):
         inputs = models.tokens(batch, length)
         inputs["attention_mask"][-1, length // 2 + 1 :] = 0
         assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-5
-    with pytest.raises(relaxvm.Error, match=r"node '/embeddings/Add_1' \(Add\).*\[1, 513, 384\] and \[1, 512, 384\]"):
+    with pytest.raises(relaxvm.Error, match=r"/embeddings/Add_1.*\[1, 512, 384\].*'sequence_length' is 513"):
         vm.run(models.tokens(1, 513))
     with pytest.raises(relaxvm.Error, match=r"word_embeddings/Gather.*index 30600 is outside an axis of size 30522"):
         vm.run(models.tokens(1, 2) | {"input_ids": np.int64([[5, 30600]])})

@@ -17,6 +17,7 @@ from relaxvm.ir import dims, graph, ops
 from relaxvm.ir.builder import CHECK
 from relaxvm.ir.dims import Apply, Dim, Shape, Symbol
 from relaxvm.ir.graph import Node, Region, Value
+from relaxvm.ir.primitive import Condition
 from relaxvm.ir.types import TensorType, TupleType, Type
 from relaxvm.vm import memory
 from relaxvm.vm.builtins import PREFIX
@@ -52,7 +53,7 @@ def emit_function(function: graph.Function, kernels: KernelTable, constants: Con
     body = function.body
     inputs = tuple(_spec(param.name, param.tensor) for param in body.params)
     outputs = tuple(_spec(name, value.tensor) for name, value in zip(function.result_names, body.results, strict=True))
-    emitter = _Emitter(kernels, constants)
+    emitter = _Emitter(kernels, constants, set(body.defines))
     params = [emitter.register() for _ in body.params]
     emitter.builtin("check_inputs", Literal([[spec.name, list(spec.shape)] for spec in inputs]), *params)
     emitter.bind(body.params, params)
@@ -72,8 +73,8 @@ def _spec(name: str, type: TensorType) -> TensorSpec:
 
 
 class _Emitter:
-    def __init__(self, kernels: KernelTable, constants: ConstantPool) -> None:
-        self.kernels, self.constants = kernels, constants
+    def __init__(self, kernels: KernelTable, constants: ConstantPool, input_symbols: set[Symbol]) -> None:
+        self.kernels, self.constants, self.input_symbols = kernels, constants, input_symbols
         self.code: list[Instruction] = []
         self.storages: list[int | str] = []
         self.known: ChainMap[object, Operand] = ChainMap()  # values, dimensions, shapes and slots
@@ -170,11 +171,7 @@ class _Emitter:
         if op is ops.RESHAPE:
             return [self.builtin("reshape", *args, self.shape(node.output.shape), blame=True)]
         if op is CHECK:
-            relation, left, right, message, details = vars(attrs["condition"]).values()
-            shown = [self.shape(item) if isinstance(item, tuple) else self.dim(item) for item in details]
-            self.builtin(
-                "check", Literal(relation), self.dim(left), self.dim(right), Literal(message), *shown, blame=True
-            )
+            self._check(attrs["condition"])
             return []
         if op in (ops.READ_DIMS, ops.RESOLVE_SHAPE):
             extra = [self.shape(attrs["old_shape"]), Literal(attrs["zero_copies"])] if attrs else []
@@ -193,6 +190,17 @@ class _Emitter:
         if op is ops.GET_ITEM:
             return [self.builtin("get_item", *args, Literal(attrs["position"]))]
         return {ops.IF: self._branch, ops.LOOP: self._loop}[op](node, *args)
+
+    def _check(self, condition: Condition) -> None:
+        """The message ends with the inputs' dimensions that are involved, since those are what the user can change."""
+        causes = dims.in_order(dims.symbols_of([condition.left, condition.right]) & self.input_symbols)
+        names = [symbol.name.replace("{", "{{").replace("}", "}}") for symbol in causes]
+        message = condition.message + "".join(f"; the inputs' dimension '{name}' is {{}}" for name in names)
+        details = [
+            self.shape(item) if isinstance(item, tuple) else self.dim(item) for item in (*condition.details, *causes)
+        ]
+        sides = self.dim(condition.left), self.dim(condition.right)
+        self.builtin("check", Literal(condition.relation), *sides, Literal(message), *details, blame=True)
 
     def _placeholder(self) -> int:
         """Room for a jump whose end is not known yet."""

@@ -126,9 +126,7 @@ def _libc() -> ctypes.CDLL:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    jit = llvm.create_lljit_compiler(suppress_errors=True)
-    jit.__class__ = type("LastingJIT", (type(jit),), {"_dispose": lambda self: None})  # as for the runtime
-    return jit
+    return llvm.create_lljit_compiler(suppress_errors=True)
 
 
 def _link(builder: Any, symbols: Iterable[str]) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -173,9 +172,9 @@ def _decode_row(row: Any, where: str) -> Row:
         match list(wrapped.items()) if isinstance(wrapped, dict) else None:
             case [("string", str(value))] if key not in (DURATION, PERCENT, COUNT):
                 decoded[key] = value
-            case [("count", int(count))] if abs(count) < 2**63:
+            case [("count", int(count) | float(count))] if abs(count) < 2**63 and count == int(count):
                 decoded[key] = Count(count)
-            case [("microseconds" | "percent" | "ratio" as kind, int(n) | float(n))] if abs(n) < math.ldexp(1, 1000):
+            case [("microseconds" | "percent" | "ratio" as kind, int(n) | float(n))] if abs(n) < 1e300:
                 decoded[key] = _KINDS[kind](n)
             case _:
                 raise Error(f"the report's {where} has a malformed value for '{key}': {wrapped!r}")

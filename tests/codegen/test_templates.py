@@ -16,13 +16,13 @@ from tests.support import RUNNABLE_TARGETS, assert_close, module_of, naive, norm
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 67]
 
 
-def check(draw, body, *shapes, may_vary=(), dtype="float32"):
-    """`may_vary` names the axes of the first input that a coin makes dynamic."""
+def check(draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32"):
+    """`may_vary` names the axes of the first input that are made dynamic, each with these `odds`."""
     arrays = [
         (normal(*shape, seed=number) * (9 if "int" in dtype else 1)).astype(dtype)
         for number, shape in enumerate(shapes)
     ]
-    first = [f"d{axis}" if axis in may_vary and draw.random() < 0.4 else size for axis, size in enumerate(shapes[0])]
+    first = [f"d{axis}" if axis in may_vary and draw.random() < odds else size for axis, size in enumerate(shapes[0])]
     module = module_of(body, (dtype, first), *arrays[1:])
     # A small cache makes these small products cut into blocks and slices as large ones do.
     target = replace(parse_target(draw.choice(RUNNABLE_TARGETS)), l2_bytes=draw.choice([8 << 10, 64 << 10, 1 << 20]))
@@ -70,6 +70,10 @@ def test_convolution(seed):
     shape.insert(1 if is_channels_first else rank + 1, channels * groups)
     may_vary = {*range(rank + 2)} - {1 if is_channels_first else rank + 1}
     check(draw, body, shape, weight.shape, may_vary=may_vary, dtype=dtype if has_constant_weights else "float32")
+
+
+def test_a_window_wider_than_a_typical_dynamic_image():
+    check(random.Random(1), lambda x: ir.conv(x, normal(3, 2, 300, 2) / 20), (1, 3, 304, 2), may_vary=[1, 2], odds=1)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -6,6 +6,7 @@ inner loop has no bounds to check, and whatever was fused in front (a transpose,
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 from relaxvm import dtypes
@@ -74,9 +75,8 @@ def conv(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
     )
     # Neighbouring bands copy their overlap twice, so a band is several times as tall as that.
     overlap = max(window[0].span - window[0].stride, 0)
-    height = tiling.even_block(
-        sizes[0], max(pixels // dims.estimate(pixels_per_row), 3 * overlap // window[0].stride, 1)
-    )
+    tallest = dims.maximum(pixels // pixels_per_row, max(3 * overlap // window[0].stride, 1))
+    height = tiling.even_block(sizes[0], tallest)
     band_shape = (*(axis.extent(size) for axis, size in zip(window, (height, *sizes[1:]), strict=True)), channels)
     band = k.scratch("band", dtype, dims.product(band_shape))
     # Undilated taps along the last axis are adjacent in the band, so they join the channels in one run.
@@ -90,9 +90,8 @@ def conv(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
 
         def left(row: Dim, segment: Dim, step: Dim) -> Expr:
             read = sources(dims.unflatten(row, (height, *sizes[1:])), dims.unflatten(segment, segment_shape))
-            return band[
-                dims.flatten([*(at + axis.before for at, axis in zip(read, window, strict=True)), step], band_shape)
-            ]
+            padded = [at + axis.before for at, axis in zip(read, window, strict=True)]
+            return band[dims.flatten([*padded, step], band_shape)]
 
         def finish(row: Dim, column: Dim, total: Expr) -> Element:
             first, *rest = dims.unflatten(row, (height, *sizes[1:]))
@@ -110,22 +109,8 @@ def conv(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
 
     grid = (batch, node.attrs["groups"], dims.ceildiv(sizes[0], height))
     row_counts = {height * pixels_per_row, sizes[0] % height * pixels_per_row}
-    segments, run = dims.estimate(dims.product(segment_shape)), taps_per_run * channels
-    emit_product(
-        k,
-        Product(
-            dtype,
-            tile,
-            grid,
-            height * pixels_per_row,
-            row_counts,
-            columns,
-            segments,
-            run,
-            block,
-            workload.is_transposed,
-        ),
-    )
+    segments, run = math.prod(segment_shape), taps_per_run * channels
+    emit_product(k, workload, Product(tile, grid, height * pixels_per_row, row_counts, columns, segments, run, block))
 
 
 def _stage_band(k: KernelBuilder, x: Reader, origin: Shape, extents: Shape, band: Buffer, band_shape: Shape) -> None:

@@ -90,4 +90,4 @@ def emit_rows_product(
         )
 
     grid = (*batch_shape, dims.ceildiv(total_rows, height))
-    emit_product(k, Product(dtype, tile, grid, height, {total_rows}, columns, 1, depth, block, workload.is_transposed))
+    emit_product(k, workload, Product(tile, grid, height, {total_rows}, columns, 1, depth, block))

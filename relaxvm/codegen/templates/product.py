@@ -13,10 +13,10 @@ from functools import partial
 from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
 from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, stage_panel
-from relaxvm.codegen.templates.tiling import Tile, largest_divisor
+from relaxvm.codegen.templates.tiling import Tile, slice_depth
 from relaxvm.codegen.tir import THREADS, Load, Prefetch
 from relaxvm.codegen.tir_builder import KernelBuilder
-from relaxvm.codegen.workload import Element
+from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.scalar import Expr
@@ -41,7 +41,6 @@ class Block:
 class Product:
     """The depth is `segments` runs of `run` steps; within a run, the left operand's addresses are evenly spaced."""
 
-    dtype: str
     tile: Tile
     grid: Shape  # of blocks
     max_rows: Dim
@@ -50,7 +49,6 @@ class Product:
     segments: int
     run: Dim
     block: Callable[[Shape], Block]
-    is_transposed: bool  # the output is adjacent from row to row, not from column to column
 
 
 def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
@@ -60,7 +58,7 @@ def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
     return isinstance(sample, Load) and (steps == 1 or dims.stride_of(sample.offset, step) == 1)
 
 
-def emit_product(k: KernelBuilder, product: Product) -> None:
+def emit_product(k: KernelBuilder, workload: Workload, product: Product) -> None:
     tile = product.tile
     panels = dims.ceildiv(product.columns, tile.width)
     items = dims.product(product.grid) * panels
@@ -76,37 +74,34 @@ def emit_product(k: KernelBuilder, product: Product) -> None:
                 block.stage()
         tiles = k.let("tiles", dims.ceildiv(block.rows, tile.rows))
         first, end = k.let("first", tiles * part // parts), k.let("end", tiles * (part + 1) // parts)
-        _PanelProduct(k, product, block, panel, tiles).emit(first, end)
+        _PanelProduct(k, workload, product, block, panel, tiles).emit(first, end)
 
 
 class _PanelProduct:
     """One block times one panel."""
 
-    def __init__(self, k: KernelBuilder, product: Product, block: Block, panel: Dim, tiles: Dim) -> None:
+    def __init__(
+        self, k: KernelBuilder, workload: Workload, product: Product, block: Block, panel: Dim, tiles: Dim
+    ) -> None:
         self.k, self.product, self.block, self.tile = k, product, block, product.tile
+        assert workload.anchor is not None
+        self.dtype, self.is_transposed = dtypes.compute_type(workload.anchor.output.dtype), workload.is_transposed
         self.first_column = panel * self.tile.width
         self.columns = panel_columns(k, self.tile, panel, product.columns)
         if block.packed_panel:
             self.panel = block.packed_panel(panel)
         else:
             depth = product.segments * product.run
-            self.panel = k.scratch("panel", product.dtype, depth * self.tile.width)[0]
+            self.panel = k.scratch("panel", self.dtype, depth * self.tile.width)[0]
             stage_panel(k, self.tile, self.panel, block.right, depth, product.columns, panel)
         self.step_bytes = self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]
-        # A deep panel is taken in slices that stay in cache while every tile of the block passes over them.
-        slice_steps = max(k.target.l2_bytes // 8 // self.step_bytes, 1)
-        self.cuts, self.segments_per_slice = 1, product.segments
-        if isinstance(product.run, int) and product.run:
-            run = largest_divisor(product.run, slice_steps)
-            self.cuts = product.run // run if run > slice_steps // 8 else 1
-            self.segments_per_slice = largest_divisor(
-                product.segments * self.cuts, slice_steps * self.cuts // product.run
-            )
+        fitting = max(k.target.l2_bytes // 8 // self.step_bytes, 1)
+        self.cuts, self.segments_per_slice = slice_depth(product.segments, product.run, fitting)
         self.run = product.run // self.cuts
         self.slices = product.segments * self.cuts // self.segments_per_slice
-        self.keeps_block = self.slices > 1 or product.is_transposed
+        self.keeps_block = self.slices > 1 or self.is_transposed
         kept_rows = dims.round_up(product.max_rows, self.tile.rows) if self.keeps_block else self.tile.rows
-        self.totals = k.scratch("totals", product.dtype, kept_rows * self.tile.width)
+        self.totals = k.scratch("totals", self.dtype, kept_rows * self.tile.width)
         self.prefetch_stride = k.let("ahead", dims.ceildiv(self.tile.width, tiles))
 
     def emit(self, first_tile: Dim, end_tile: Dim) -> None:
@@ -122,15 +117,15 @@ class _PanelProduct:
                 for size, skipped, is_needed in _pieces(rows, height, leftovers):
                     with k.when(is_needed):
                         self._multiply(top + skipped, slot + skipped, size, depth_slice)
-                for _ in () if self.product.is_transposed else k.only_if_positive(depth_slice - self.slices + 2):
+                for _ in () if self.is_transposed else k.only_if_positive(depth_slice - self.slices + 2):
                     self._finish(top, slot, rows)
-        if self.product.is_transposed:
+        if self.is_transposed:
             self._finish_transposed(first_tile * height, dims.minimum(end_tile * height, self.block.rows))
 
     def _multiply(self, top: Dim, slot: Dim, rows: int, depth_slice: Dim) -> None:
         """Multiplies `rows` rows from `top` over one slice of the depth, adding to `totals` from row `slot`."""
         k, width, is_whole = self.k, self.tile.width, rows == self.tile.rows
-        registers = RegisterTile(k, self.tile._replace(rows=rows), self.product.dtype)
+        registers = RegisterTile(k, self.tile._replace(rows=rows), self.dtype)
         kept = matrix_at(self.totals[slot * width], width)
         for _ in k.only_if_positive(depth_slice):
             registers.load(kept)

@@ -64,7 +64,19 @@ def rows_per_block(target: Target, tile: Tile, row_bytes: Dim, weight_bytes: Dim
     return min(max(fitting, 8 * tile.rows), 512)
 
 
-def even_block(total: Dim, at_most: int, multiple: int = 1) -> Dim:
+def slice_depth(segments: int, run: Dim, fitting: int) -> tuple[int, int]:
+    """Cuts a deep panel into slices of about `fitting` steps, which stay in cache while a block's tiles pass over them.
+
+    Returns how many pieces each run is cut into, and how many pieces make a slice.
+    """
+    if not isinstance(run, int) or run == 0:
+        return 1, segments
+    piece = largest_divisor(run, fitting)
+    cuts = run // piece if piece > fitting // 8 else 1
+    return cuts, largest_divisor(segments * cuts, fitting * cuts // run)
+
+
+def even_block(total: Dim, at_most: Dim, multiple: int = 1) -> Dim:
     """A block size that cuts `total` into as few blocks as `at_most` does, but evenly."""
     return dims.round_up(dims.ceildiv(total, dims.maximum(dims.ceildiv(total, at_most), 1)), multiple)
 
