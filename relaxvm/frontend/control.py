@@ -20,9 +20,7 @@ def if_else(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -
 
 @onnx_op("Loop")
 def loop(trips: Value | None, condition: Value | None, *state: Value, body: Subgraph) -> Any:
-    def step(iteration: Dim, *values: Value) -> list[Any]:
-        go_on, *results = body(iteration, ops.broadcast(True, () if condition is None else condition.shape), *values)
-        # A loop that is given a trip count but no condition ignores the one that its body returns.
-        return [True if condition is None and trips is not None else go_on, *results]
+    def step(iteration: Dim, *values: Value) -> list[Value]:
+        return body(iteration, ops.broadcast(True, () if condition is None else condition.shape), *values)
 
     return ops.loop(step, state, trips=trips, condition=True if condition is None else condition)

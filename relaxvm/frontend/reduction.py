@@ -10,6 +10,7 @@ from relaxvm import dtypes
 from relaxvm.frontend.registry import along_axis, fixed_ints, ints, onnx_op
 from relaxvm.ir import ops
 from relaxvm.ir.axes import normalize_axes, normalize_axis
+from relaxvm.ir.builder import checking
 from relaxvm.ir.graph import Value
 
 Reducer = Callable[[Value, Sequence[int], bool], Value]
@@ -59,6 +60,8 @@ def _register_arg_reduction(name: str, reducer: Reducer) -> None:
     @onnx_op(name)
     def find(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
         axis = normalize_axis(axis, x.rank)
+        with checking() as check:
+            check.at_most(1, x.shape[axis], f"axis {axis} of {{}} is empty", x.shape)
         is_best = ops.equal(x, reducer(x, [axis], True)) | ~ops.equal(x, x)  # a NaN wins, as in NumPy
         positions = along_axis(ops.iota(x.shape[axis]), axis, x.rank)
         if select_last_index:

@@ -119,6 +119,10 @@ def from_dims(elements: Sequence[Dim], shape: Sequence[int], dtype: str = "int64
         # Going through uint64 wraps around as the kernels' arithmetic does.
         bits = np.array([element % 2**64 for element in elements], np.uint64)
         return adopt(bits.astype(np.int64).astype(dtype).reshape(shape))
+    if dtype == "int32":  # sizes never wrap around, so neither may what stands for them
+        with checking() as check:
+            for element in elements:
+                check.at_most(dims.maximum(element, -element), 2**31 - 1, "the size {} overflows int32", element)
     return emit(DIMS, elements=tuple(elements), type=TensorType(dtype, tuple(shape)))
 
 
@@ -164,7 +168,7 @@ def emit(op: Primitive, *inputs: Any, **attrs: Any) -> Value:
     if folded is None:
         return node.output
     nodes = _scope().nodes
-    del nodes[-1 if nodes[-1] is node else -2]  # folding to symbolic contents adds one node
+    del nodes[next(position for position in reversed(range(len(nodes))) if nodes[position] is node)]
     return folded
 
 

@@ -83,6 +83,10 @@ def test_integer_division_never_traps():
     assert (quotient.tolist(), remainder.tolist()) == ([0, -(2**31), -3, -3], [0, 0, -1, 1])
 
 
+def test_a_long_sum_does_not_stall():
+    assert evaluate(ir.reduce_mean, np.full(5_000_001, 0.1, np.float32))[0] == pytest.approx(0.1, rel=3e-5)
+
+
 def test_log_softmax_keeps_a_tiny_log_probability():
     (result,) = evaluate(lambda x: ir.softmax(x, log=True), np.float32([[0, -18, -18], [2, 2, -np.inf]]))
     np.testing.assert_allclose(

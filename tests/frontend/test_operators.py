@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import relaxvm
@@ -75,3 +76,31 @@ def test_zero_size_tensors_pass_through_a_network():
     executable = relaxvm.compile(onnx_model(text, w=normal(4, 3, 3, 3), zero=[0]))
     expected = [np.zeros((0, 4, 3, 3), np.float32), np.zeros((1, 4, 3, 3), np.float32)]
     assert_close(run(executable, normal(0, 3, 5, 5)), expected)
+
+
+def test_nested_loops_that_grow_their_state_and_stop_early():
+    text = """(int64 n, float[k] x) => (float[m] y, float[a, b] z) {
+        y, z = Loop(n, , x) <body = outer (int64 i, bool go, float[p] s) => (bool on, float[q] longer, float[b] sums) {
+            on = Less(i, two)
+            longer, sums = Loop(two, , s) <body = inner (int64 j, bool c, float[r] t)
+                    => (bool d, float[u] w, float sum) {
+                d = Identity(c)  w = Concat<axis=0>(t, x)  sum = ReduceSum<keepdims=0>(w) }> }> }"""
+    for trips in (1, 9):
+        checked(onnx_model(text, two=2), np.array(trips), normal(3))
+
+
+@pytest.mark.parametrize(
+    ("body", "size", "message"),
+    [
+        ("y = ArgMax(x)", 0, r"axis 0 of \[0\] is empty"),
+        ("y = Squeeze(x)", 1, "would change the result's rank"),
+        ("y, z = Split(x)", 5, r"cannot split an axis of size 5 into \[2, 2\]"),
+        ("y = Reshape(x, pairs)", 7, r"cannot reshape \[7\] to \[3, 2\]; the inputs' dimension 'n' is 7"),
+        ("s = Size(x)  y = Range(s, s, s)", 0, "the step cannot be zero"),
+        ("s = Shape(x)  c = Cast<to=6>(s)  y = Mul(c, large)", 5, "the size 5368709120 overflows int32"),
+    ],
+)
+def test_sizes_that_fail_only_at_run_time_are_explained(body, size, message):
+    model = onnx_model(f"(float[n] x) => (y) {{ {body} }}", pairs=[-1, 2], large=np.int32(2**30))
+    with pytest.raises(relaxvm.Error, match=rf"node 'y' .*{message}"):
+        run(relaxvm.compile(model), normal(size))

@@ -16,18 +16,18 @@ from relaxvm.ir.graph import Node
 from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_powers, reduced_index
 from relaxvm.ir.scalar import Expr
 
+_PIECE = 4096  # a longer sum is taken in pieces, before its total grows large enough to swamp the terms
+
 
 def reduce_along(
-    k: KernelBuilder, combiner: str, dtype: str, length: Dim, term: Callable[..., Expr], *outer: Dim
+    k: KernelBuilder, combiner: str, dtype: str, length: Dim, term: Callable[[Dim], Expr], like: Dim | None = None
 ) -> Var:
-    """Combines `term(*outer positions, position)`, with vectors along `length`."""
     lanes = k.target.lanes(dtype)
-    partial = k.var("partial", scalar.identity(combiner, dtype), Lane(lanes))
-    for index in k.grid("r", outer):
-        for position, lane in k.vectors(length, lanes):
-            # Held in a vector even if it is the same in every lane, so that the tail's mask applies.
-            k.assign(partial, scalar.apply(combiner, partial, k.var("term", term(*index, position), lane)))
-    return k.var("total", Horizontal(dtype, combiner, partial))
+    subtotals = k.var("subtotals", scalar.identity(combiner, dtype), Lane(lanes))
+    for position, lane in k.vectors(length, lanes, like=like):
+        # Held in a vector even if it is the same in every lane, so that the tail's mask applies.
+        k.assign(subtotals, scalar.apply(combiner, subtotals, k.var("term", term(position), lane)))
+    return k.var("total", Horizontal(dtype, combiner, subtotals))
 
 
 class _Row:
@@ -106,8 +106,16 @@ def reduce(k: KernelBuilder, workload: Workload) -> None:
     x = workload.operand(workload.anchor.inputs[0])
     method, axes = workload.anchor.attrs["method"], workload.anchor.attrs["axes"]
     combiner, dtype, extents = COMBINERS[method], dtypes.compute_type(x.dtype), permuted(x.shape, axes)
+
+    def reduce_piece(index: Shape, outer: Shape, start: Dim) -> Var:
+        def term(position: Dim) -> Expr:
+            return x[reduced_index(index, axes, (*outer, start + position))]
+
+        length = k.let("length", dims.minimum(_PIECE, extents[-1] - start))
+        return reduce_along(k, combiner, dtype, length, term, like=extents[-1])
+
     with k.parallel(workload.anchor.output.shape, cycles=dims.product(x.shape) // 2) as index:
-        total = reduce_along(
-            k, combiner, dtype, extents[-1], lambda *at: x[reduced_index(index, axes, at)], *extents[:-1]
-        )
+        total = k.var("total", scalar.identity(combiner, dtype))
+        for *outer, piece in k.grid("r", [*extents[:-1], dims.ceildiv(extents[-1], _PIECE)]):
+            k.assign(total, scalar.apply(combiner, total, reduce_piece(index, tuple(outer), piece * _PIECE)))
         k.assign(*workload.finish(index, finish_reduction(total, method, extents)))
