@@ -18,7 +18,7 @@ from relaxvm.codegen.bytecode_emitter import ConstantPool, emit_function
 from relaxvm.codegen.kernels import KernelTable
 from relaxvm.codegen.llvm.compiler import Compiler, symbol_of
 from relaxvm.codegen.target import Target, parse_target
-from relaxvm.codegen.templates import panel_width
+from relaxvm.codegen.templates import choose_packing
 from relaxvm.codegen.tir_printer import format_kernel
 from relaxvm.errors import Error
 from relaxvm.ir import Function, Module, verify
@@ -40,7 +40,7 @@ Progress = Callable[[str, int, int], object]  # (what is starting, steps done, s
 _LOWERING: list[Pass] = [("dead_code", remove_dead_code), ("separate_results", separate_results), ("fuse", fuse)]
 
 
-def _optimizations(target: Target) -> list[Pass]:
+def _optimizations(target: Target, winograd: bool) -> list[Pass]:
     return [
         ("fold_constants", partial(fold_constants, evaluate=_evaluate)),
         ("merge_duplicates", merge_duplicates),
@@ -49,7 +49,7 @@ def _optimizations(target: Target) -> list[Pass]:
         ("layout", settle_layout),
         ("merge_duplicates", merge_duplicates),
         ("fold_into_weights", fold_into_weights),
-        ("pack_weights", partial(pack_weights, panel_width=partial(panel_width, target=target))),
+        ("pack_weights", partial(pack_weights, choose_packing=lambda node: choose_packing(node, target, winograd))),
     ]
 
 
@@ -59,14 +59,16 @@ def compile(
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     threads: int | None = None,
+    winograd: bool = True,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Executable:
     """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`) or a `relaxvm.ir.Module`.
 
     `shapes` pins inputs; dimensions left unpinned stay dynamic. `threads` does not change the code, which
-    suits any number. `dump` is a folder for the graph after each pass, and each kernel's TIR, LLVM IR
-    and assembly. `progress(what, done, total)` is called before each step.
+    suits any number. `winograd=False` keeps every convolution direct. `dump` is a folder for the graph
+    after each pass, and each kernel's TIR, LLVM IR and assembly. `progress(what, done, total)` is called
+    before each step.
     """
     machine = parse_target(target)
     if threads is not None:
@@ -82,7 +84,7 @@ def compile(
         from relaxvm.frontend import import_model  # onnx is slow to import
 
         module = import_model(model, shapes or {})
-    return build(module, machine, dump=dump, progress=progress)
+    return build(module, machine, winograd=winograd, dump=dump, progress=progress)
 
 
 def build(
@@ -91,6 +93,7 @@ def build(
     *,
     optimize: bool = True,
     use_templates: bool = True,
+    winograd: bool = True,
     dump: files.PathLike | None = None,
     progress: Progress | None = None,
 ) -> Executable:
@@ -100,7 +103,7 @@ def build(
     report = progress or (lambda *_: None)
     write = partial(_dump, dump)
     module = Module([replace(function, body=clone(function.body)) for function in module.functions.values()])
-    passes = (_optimizations(target) if optimize else []) + _LOWERING
+    passes = (_optimizations(target, winograd) if optimize else []) + _LOWERING
     write("00-import.txt", module.__str__)
     for number, (name, run) in enumerate(passes):
         report(name, number, len(passes))

@@ -16,6 +16,7 @@ def compile(
     target: Target = None,
     shape: Shapes = None,
     threads: Threads = None,
+    winograd: Annotated[bool, typer.Option(help="Use Winograd's algorithm where it is faster.")] = True,
     dump: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Write the graph after each pass, the TIR, the LLVM IR and the assembly."),
@@ -29,5 +30,5 @@ def compile(
     if threads is not None:
         check_count("threads", threads, 1)
     start = time.perf_counter()
-    open_model(model, target, parse_shapes(shape), dump).save(output)
+    open_model(model, target, parse_shapes(shape), winograd=winograd, dump=dump).save(output)
     print(f"wrote {output} in {time.perf_counter() - start:.1f} s", file=sys.stderr)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -47,11 +47,11 @@ def is_executable(model: Path) -> bool:
         return model.suffix == ".rvm" or file.read(len(MAGIC)) == MAGIC
 
 
-def open_model(model: Path, target: str | None, shapes: PinnedShapes, dump: Path | None = None) -> Executable:
+def open_model(model: Path, target: str | None, shapes: PinnedShapes, **options: Any) -> Executable:
     """Loads an executable, or compiles an ONNX model."""
     if not is_executable(model):
         with _showing_progress() as progress:
-            return relaxvm.compile(model, target or "llvm", shapes=shapes, dump=dump, progress=progress)
+            return relaxvm.compile(model, target or "llvm", shapes=shapes, progress=progress, **options)
     if target is not None:
         raise Error(f"'{model}' is already compiled, so --target does not apply")
     return relaxvm.load(model)

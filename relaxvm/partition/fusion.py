@@ -39,13 +39,18 @@ def _is_light(node: Node) -> bool:
     return node.op.kind in (Kind.ELEMENTWISE, Kind.MOVEMENT)
 
 
+def _reads_in_place(anchor: Node) -> bool:
+    """Its windows overlap and it makes no copy of its input, so whatever were fused in would be redone."""
+    return anchor.op is ops.POOL or ops.is_depthwise(anchor) or ops.is_winograd(anchor)
+
+
 def _can_store_through(anchor: Node, transpose: Node) -> bool:
-    """Any kernel can reorder its output's outer axes. A convolution's can also write channels first."""
+    """Any kernel can reorder its output's outer axes. A direct convolution's can also write channels first."""
     if transpose.op is not ops.TRANSPOSE:
         return False
-    is_dense_conv = anchor.op is ops.CONV and not ops.is_depthwise(anchor)
+    is_direct_conv = anchor.op is ops.CONV and not _reads_in_place(anchor)
     is_channels_first = transpose.attrs["perm"] == channels_first(anchor.output.rank)
-    return not ops.moves_last_axis(transpose) or (is_dense_conv and is_channels_first)
+    return not ops.moves_last_axis(transpose) or (is_direct_conv and is_channels_first)
 
 
 class _Fusion:
@@ -127,8 +132,8 @@ class _Fusion:
         if user.op.kind is not Kind.ANCHOR:
             spreads = user.op.kind is Kind.ELEMENTWISE or user.op in (ops.BROADCAST, *ops.LOOKUPS)
             return _Access(outer.members, outer.rereads or spreads or user.inputs.count(value) > 1, outer.can_transpose)
-        if (user.op is ops.POOL or ops.is_depthwise(user)) and not value.producer(ops.UNPACK):
-            return None  # their windows overlap, and they read in place
+        if _reads_in_place(user) and not value.producer(ops.UNPACK):
+            return None
         if user.op is ops.ATTENTION and value in user.inputs[3:]:
             return _Access(outer.members, rereads=True, can_transpose=False)
         return _Access(outer.members, can_transpose=user.op in (ops.CONV, ops.MATMUL, ops.ATTENTION))

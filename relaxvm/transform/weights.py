@@ -94,9 +94,9 @@ def _absorb_padding(node: Node, uses: Uses) -> Value | None:
     return emit(ops.CONV, ops.transpose(pad.inputs[0], perm), node.inputs[1], **node.attrs | {"window": window})
 
 
-def pack_weights(body: Region, panel_width: Callable[[Node], int]) -> None:
+def pack_weights(body: Region, choose_packing: Callable[[Node], ops.Packing]) -> None:
     """Stores constant weights in the order in which their kernel reads them."""
-    packed: dict[tuple[Value, int, int, int], Value] = {}
+    packed: dict[tuple[Value, int, int, ops.Packing], Value] = {}
 
     def pack(node: Node, uses: Uses) -> Value | None:
         x, weights = node.inputs
@@ -105,16 +105,11 @@ def pack_weights(body: Region, panel_width: Callable[[Node], int]) -> None:
             return None
         if ops.is_depthwise(node):
             groups = 1  # neighbouring channels are read together, whatever their groups
-        key = weights, axis, groups, panel_width(node)
+        packing = choose_packing(node)
+        key = weights, axis, groups, packing
         if key not in packed:
-            packed[key] = adopt(_into_panels(weights.data, *key[1:]))
-        return emit(node.op, x, emit(ops.UNPACK, packed[key], shape=weights.shape, column_axis=axis), **node.attrs)
+            packed[key] = adopt(ops.pack(weights.data, axis, groups, packing))
+        unpacked = emit(ops.UNPACK, packed[key], shape=weights.shape, column_axis=axis, winograd=packing.winograd)
+        return emit(node.op, x, unpacked, **node.attrs)
 
     rewrite(body, {ops.CONV: [pack], ops.MATMUL: [pack]})
-
-
-def _into_panels(weights: np.ndarray, column_axis: int, groups: int, width: int) -> np.ndarray:
-    columns = weights.shape[column_axis] // groups
-    by_column = np.moveaxis(weights, column_axis, 0).reshape(groups, columns, -1)
-    padded = np.pad(by_column, [(0, 0), (0, -columns % width), (0, 0)])
-    return np.ascontiguousarray(padded.reshape(groups, -1, width, padded.shape[-1]).swapaxes(2, 3))

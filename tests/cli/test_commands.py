@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     np.savez(folder / "x.npz", x=normal(3, 4))
     np.savez(folder / "wide.npz", x=normal(3, 5))
     np.savez(folder / "pickled.npz", x=np.array([None]))
-    relaxvm(folder, "compile model.onnx -o model.rvm --dump dump")
+    relaxvm(folder, "compile model.onnx -o model.rvm --no-winograd --dump dump")
     (folder / "short.rvm").write_bytes((folder / "model.rvm").read_bytes()[:-9])
     return folder
 

@@ -26,7 +26,7 @@ def layer(x):
     ],
 )
 def test_dynamic_shapes_get_register_tiles_of_the_targets_vectors(target, instruction, tmp_path):
-    relaxvm.compile(module_of(layer, ("float32", ["n", "h", "w", 64])), target, dump=tmp_path)
+    relaxvm.compile(module_of(layer, ("float32", ["n", "h", "w", 64])), target, winograd=False, dump=tmp_path)
     assembly = (tmp_path / "kernels" / "fused_conv2d_relu.s").read_text()
     blocks = re.split(r"\n\.LBB\w+:", assembly)
     assert max(len(re.findall(instruction, block)) for block in blocks) >= 24

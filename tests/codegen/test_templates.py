@@ -9,6 +9,7 @@ import pytest
 
 from relaxvm import ir, pipeline
 from relaxvm.codegen.target import parse_target
+from relaxvm.codegen.templates import winograd
 from relaxvm.ir import ops
 from relaxvm.ir.builder import emit
 from tests.support import RUNNABLE_TARGETS, assert_close, module_of, naive, normal, run
@@ -70,6 +71,37 @@ def test_convolution(seed):
     shape.insert(1 if is_channels_first else rank + 1, channels * groups)
     may_vary = {*range(rank + 2)} - {1 if is_channels_first else rank + 1}
     check(draw, body, shape, weight.shape, may_vary=may_vary, dtype=dtype if has_constant_weights else "float32")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_winograd_convolution(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(winograd, "pays_off", lambda *_: True)
+    channels, filters = draw.choice(CHANNELS), draw.choice([*CHANNELS, 130])
+    weight = normal(filters, 3, 3, channels) / math.sqrt(9 * channels)
+    padding = [(draw.randrange(3), draw.randrange(3)) for _ in range(2)]
+    shape = (draw.choice([1, 3]), draw.randint(3, 40), draw.randint(3, 40), channels)
+    check(draw, lambda x: with_epilogue(draw, ir.conv(x, weight, padding=padding)), shape, may_vary=range(3))
+
+
+def test_packed_weights_still_mean_what_they_did(monkeypatch):
+    def body(x):
+        dense = ir.conv(ir.conv(x, normal(70, 3, 3, 5) / 7), normal(6, 2, 2, 35) / 12, groups=2)
+        return ir.conv(dense, normal(6, 2, 1, 1), groups=6) @ normal(6, 101)
+
+    monkeypatch.setattr(winograd, "pays_off", lambda *_: True)
+    x = normal(1, 7, 6, 5)
+    packed = pipeline.build(module_of(body, x), parse_target("llvm"), use_templates=False)
+    assert_close(run(packed, x), run(naive(module_of(body, x)), x), atol=1e-4)
+
+
+def test_only_winograd_lets_an_infinity_spoil_more_than_its_windows():
+    x = normal(1, 24, 24, 64)
+    x[0, 10, 10, 0] = np.inf
+    module = module_of(lambda x: ir.conv(x, normal(64, 3, 3, 64), padding=1), x)
+    direct, default = (run(pipeline.compile(module, **options), x)[0] for options in ({"winograd": False}, {}))
+    assert (~np.isfinite(direct)).sum() == 9 * 64
+    assert (~np.isfinite(default)).sum() == 16 * 64
 
 
 def test_a_window_wider_than_a_typical_dynamic_image():

@@ -12,17 +12,14 @@ from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
-from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, stage_panel
+from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, prefetcher, stage_panel
 from relaxvm.codegen.templates.tiling import Tile, slice_depth
-from relaxvm.codegen.tir import THREADS, Load, Prefetch
+from relaxvm.codegen.tir import THREADS, Load
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.scalar import Expr
-
-_PREFETCHED_BY_TILES = 4  # so many tiles are enough to touch every line of a slice
-_LINE_BYTES = 64
 
 
 @dataclass
@@ -94,15 +91,14 @@ class _PanelProduct:
             depth = product.segments * product.run
             self.panel = k.scratch("panel", self.dtype, depth * self.tile.width)[0]
             stage_panel(k, self.tile, self.panel, block.right, depth, product.columns, panel)
-        self.step_bytes = self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]
-        fitting = max(k.target.l2_bytes // 8 // self.step_bytes, 1)
+        fitting = max(k.target.l2_bytes // 8 // (self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]), 1)
         self.cuts, self.segments_per_slice = slice_depth(product.segments, product.run, fitting)
         self.run = product.run // self.cuts
         self.slices = product.segments * self.cuts // self.segments_per_slice
         self.keeps_block = self.slices > 1 or self.is_transposed
         kept_rows = dims.round_up(product.max_rows, self.tile.rows) if self.keeps_block else self.tile.rows
         self.totals = k.scratch("totals", self.dtype, kept_rows * self.tile.width)
-        self.prefetch_stride = k.let("ahead", dims.ceildiv(self.tile.width, tiles))
+        self.tiles = tiles
 
     def emit(self, first_tile: Dim, end_tile: Dim) -> None:
         k, height = self.k, self.tile.rows
@@ -129,28 +125,24 @@ class _PanelProduct:
         kept = matrix_at(self.totals[slot * width], width)
         for _ in k.only_if_positive(depth_slice):
             registers.load(kept)
+        steps = self.segments_per_slice * self.run
+        start = self.panel.buffer[self.panel.offset + depth_slice * steps * width]
         for local in k.range("segment", self.segments_per_slice):
             segment = depth_slice * self.segments_per_slice + local
-            prefetch = partial(self._prefetch, depth_slice, top // rows, local * self.run)
+            progress = top // rows * steps + local * self.run
             registers.accumulate(
                 self.run,
                 partial(self._left, top, segment),
-                matrix_at(self.panel.buffer[self.panel.offset + segment * self.run * width], width),
+                matrix_at(start.buffer[start.offset + local * self.run * width], width),
                 unrolled=is_whole,
-                hint=prefetch if is_whole and self.block.packed_panel else None,
+                hint=prefetcher(k, self.tile, start, steps, progress, self.tiles)
+                if is_whole and self.block.packed_panel
+                else None,
             )
         registers.store(kept)
 
     def _left(self, top: Dim, segment: Dim, row: Dim, step: Dim) -> Expr:
         return self.block.left(top + row, segment // self.cuts, segment % self.cuts * self.run + step)
-
-    def _prefetch(self, depth_slice: Dim, tile_number: Dim, earlier_steps: Dim, step: Dim, place: int) -> None:
-        """Weights come from main memory, so the block's tiles take turns at fetching the slice that is next."""
-        if place % max(_PREFETCHED_BY_TILES * _LINE_BYTES // self.step_bytes, 1) == 0:
-            steps = self.segments_per_slice * self.run
-            next_slice = self.panel.offset + (depth_slice + 1) * steps * self.tile.width
-            progress = tile_number * steps + earlier_steps + step
-            self.k.add(Prefetch(self.panel.buffer[next_slice + progress * self.prefetch_stride]))
 
     def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:
         k, tile = self.k, self.tile

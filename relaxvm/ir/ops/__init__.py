@@ -6,4 +6,5 @@ from relaxvm.ir.ops.elementwise import *
 from relaxvm.ir.ops.indexing import *
 from relaxvm.ir.ops.linear import *
 from relaxvm.ir.ops.movement import *
+from relaxvm.ir.ops.packed import *
 from relaxvm.ir.ops.reduction import *

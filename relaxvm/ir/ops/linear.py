@@ -142,21 +142,3 @@ def pool(
         raise Error(f"unknown pooling method '{method}'; use 'max' or 'mean'")
     window = make_window(x.shape[1:-1], size, strides, dilations, padding, ceil_mode)
     return emit(POOL, x, method=method, window=window, count_padding=count_padding)
-
-
-def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int) -> Expr:
-    groups, _, _, width = packed.shape
-    group, column = dims.unflatten(site.index[column_axis], [groups, shape[column_axis] // groups])
-    others = [axis for axis in range(len(shape)) if axis != column_axis]
-    depth = dims.flatten([site.index[axis] for axis in others], [shape[axis] for axis in others])
-    return packed[group, column // width, depth, column % width]
-
-
-# Weights stored as [group, panel, depth, column within the panel], seen in their original shape.
-# Convolution and matmul therefore keep one definition, and their templates read the panels directly.
-UNPACK = Primitive(
-    "unpack",
-    Kind.MOVEMENT,
-    lambda typing, packed, *, shape, column_axis: TensorType(packed.dtype, shape),
-    _define_unpack,
-)
