@@ -19,6 +19,7 @@ from relaxvm.codegen.workload import Workload
 from relaxvm.ir import dims, ops, scalar
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node
+from relaxvm.ir.ops.packed import FAR, NEAR
 from relaxvm.ir.ops.packed import WINOGRAD_POINTS as PATCH
 from relaxvm.ir.scalar import Expr
 
@@ -66,30 +67,26 @@ def choose_tile(node: Node, target: Target, width: Dim | None) -> tiling.Tile:
     )
 
 
-def _to_points(d: Sequence[Expr]) -> list[Expr]:
-    def scaled_sum(x: Expr, factor: float, y: Expr) -> Expr:
-        return scalar.apply("fma", x, factor, y)
+def _fma(x: Expr, factor: float, y: Expr) -> Expr:
+    return scalar.apply("fma", x, factor, y)
 
-    even, odd = scaled_sum(d[2], -4, d[4]), scaled_sum(d[1], -4, d[3])
-    even_step, odd_step = d[4] - d[2], d[3] - d[1]
-    first, last = (scaled_sum(d[at], 4, scaled_sum(d[at + 2], -5, d[at + 4])) for at in (0, 1))
-    return [
-        first,
-        even + odd,
-        even - odd,
-        scaled_sum(odd_step, 2, even_step),
-        scaled_sum(odd_step, -2, even_step),
-        last,
-    ]
+
+def _to_points(d: Sequence[Expr]) -> list[Expr]:
+    zero, infinity = (_fma(d[at], (NEAR * FAR) ** 2, _fma(d[at + 2], -(NEAR**2 + FAR**2), d[at + 4])) for at in (0, 1))
+    pairs = []
+    for point, other in ((NEAR, FAR), (FAR, NEAR)):
+        even, odd = _fma(d[2], -(other**2), d[4]), _fma(d[1], -(other**2), d[3])
+        pairs += [_fma(odd, point, even), _fma(odd, -point, even)]
+    return [zero, *pairs, infinity]
 
 
 def _to_outputs(m: Sequence[Expr]) -> list[Expr]:
     near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [
         m[0] + near_sum + far_sum,
-        scalar.apply("fma", far_gap, 2, near_gap),
-        scalar.apply("fma", far_sum, 4, near_sum),
-        scalar.apply("fma", far_gap, 8, near_gap) + m[5],
+        _fma(far_gap, FAR, near_gap * NEAR),
+        _fma(far_sum, FAR**2, near_sum * NEAR**2),
+        _fma(far_gap, FAR**3, _fma(near_gap, NEAR**3, m[5])),
     ]
 
 

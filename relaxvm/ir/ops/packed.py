@@ -18,8 +18,12 @@ from relaxvm.ir.primitive import Kind, Primitive, Site
 from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.types import TensorType
 
-# Winograd's F(4, 3) evaluates three taps as a polynomial at 0, 1, -1, 2, -2 and infinity, each with a scale.
-_TAPS_TO_POINTS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+# Winograd's F(4, 3) evaluates three taps as a polynomial at 0, ±NEAR, ±FAR and infinity, each with a scale.
+# These round several times less than the textbook's 1 and 2.
+NEAR, FAR = 0.625, 1.5
+_FINITE_POINTS = np.array([0, NEAR, -NEAR, FAR, -FAR])
+_SCALES = np.prod(_FINITE_POINTS[:, None] - _FINITE_POINTS + np.eye(5), axis=1)
+_TAPS_TO_POINTS = np.vstack([np.vander(_FINITE_POINTS, 3, increasing=True) / _SCALES[:, None], [0, 0, 1]])
 WINOGRAD_POINTS = len(_TAPS_TO_POINTS)
 
 
@@ -40,7 +44,8 @@ def pack(weights: np.ndarray, column_axis: int, groups: int, packing: Packing) -
 
 def _tap_from_points(tap: Dim, point: Callable[[int], Expr]) -> Expr:
     number = scalar.index_value(tap)
-    return scalar.where(number < 1, point(0) * 4, scalar.where(number < 2, (point(2) - point(1)) * 3, point(5)))
+    first, middle = point(0) * float(_SCALES[0]), (point(1) - point(2)) * float(_SCALES[1] / (2 * NEAR))
+    return scalar.where(number < 1, first, scalar.where(number < 2, middle, point(5)))
 
 
 def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int, winograd: bool) -> Expr:
