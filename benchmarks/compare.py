@@ -28,7 +28,7 @@ def workers(executable: Path, model: Path, inputs: Mapping[str, np.ndarray], thr
 
 
 def compare(
-    executable: Path, model: Path, inputs: Mapping[str, np.ndarray], threads: int, rounds: int, seconds: float = 0.4
+    executable: Path, model: Path, inputs: Mapping[str, np.ndarray], threads: int, rounds: int, seconds: float = 0.25
 ) -> Comparison:
     with workers(executable, model, inputs, threads) as (ours, theirs):
         medians = [(ours.median_seconds(seconds), theirs.median_seconds(seconds)) for _ in range(rounds)]
