@@ -4,7 +4,6 @@ As a script it serves one model: it answers each line on stdin, a number of seco
 time of a call over that long. It imports only what its engine needs.
 """
 
-import json
 import subprocess
 import sys
 import time
@@ -43,15 +42,15 @@ class Worker:
         command = [sys.executable, "-m", "benchmarks.engines", engine, model, inputs, result, str(threads)]
         start = time.perf_counter()
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.peak_megabytes, self.modules = self._answer()
+        self.peak_megabytes = self._answer()
         self.startup_seconds = time.perf_counter() - start
         self.result = np.load(result)
 
-    def _answer(self) -> Any:
+    def _answer(self) -> float:
         line = self.process.stdout.readline()
         if not line:
             raise RuntimeError(f"an engine's process ended with status {self.process.wait()}")
-        return json.loads(line)
+        return float(line)
 
     def median_seconds(self, duration: float) -> float:
         time.sleep(_SETTLE_SECONDS)
@@ -75,7 +74,7 @@ def _serve(engine: str, model: str, inputs_path: str, result_path: str, threads:
     inputs = dict(np.load(inputs_path))
     run = open_engine(engine, model, int(threads))
     np.save(result_path, run(inputs)[0])
-    print(json.dumps([_peak_megabytes(), sorted(sys.modules)]), flush=True)
+    print(_peak_megabytes(), flush=True)
     for line in sys.stdin:
         times, deadline = [], time.perf_counter() + float(line)
         while (start := time.perf_counter()) < deadline or len(times) < 5:

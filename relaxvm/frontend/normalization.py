@@ -20,7 +20,7 @@ def _over_trailing_axes(function: Callable[[Value], Value], x: Value, axis: int)
 
 
 def _widened(x: Value) -> Value:
-    """Statistics are kept in at least float32, whatever an operator's `stash_type` would allow."""
+    """Statistics are kept in at least float32, whatever an operator's `stash_type` says."""
     return ops.cast(x, dtypes.compute_type(x.dtype))
 
 

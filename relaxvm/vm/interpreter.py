@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from relaxvm.errors import Error
@@ -71,7 +72,7 @@ class Interpreter:
         elif self.observer is None:
             return self._call_in_python(call, args)
         else:
-            perform = lambda: self._call_in_python(call, args)  # noqa: E731
+            perform = partial(self._call_in_python, call, args)
         return self.observer(call, args, perform) if self.observer else perform()
 
     def _call_in_python(self, call: Call, args: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.target import Target
@@ -77,16 +78,17 @@ def attention(k: KernelBuilder, workload: Workload, tiles: tuple[Tile, Tile]) ->
 
         def biased(row: Dim, column: Dim) -> Expr:
             index, shape = (*head, top + row, column), (*heads, queries, keys)
-            return biased_score(scores(row, column), node.attrs["scale"], bias, index, shape)
+            score = biased_score(scores(row, column), node.attrs["scale"], bias, index, shape)
+            return k.keep(scores(row, column), score)
 
         def power(row: Dim, column: Dim) -> Expr:
-            return scalar.apply("exp_up_to_zero", scores(row, column) - peaks[row])
+            return k.keep(scores(row, column), scalar.apply("exp_up_to_zero", scores(row, column) - peaks[row]))
 
         # A loop over the rows for each step, so that one row's latency hides behind the next row's work.
-        for results, combiner, step in ((peaks, "larger", biased), (sums, "add", power)):
-            for row in k.range("row", rows):
-                kept = lambda column: k.keep(scores(row, column), step(row, column))  # noqa: B023, E731
-                k.assign(results[row], reduce_along(k, combiner, dtype, keys, kept))
+        for row in k.range("row", rows):
+            k.assign(peaks[row], reduce_along(k, "larger", dtype, keys, partial(biased, row)))
+        for row in k.range("row", rows):
+            k.assign(sums[row], reduce_along(k, "add", dtype, keys, partial(power, row)))
 
         for panel in k.range("panel", dims.ceildiv(features, output_tile.width)):
             registers = RegisterTile(k, output_tile, dtype)

@@ -117,20 +117,24 @@ def _stage_band(k: KernelBuilder, x: Reader, origin: Shape, extents: Shape, band
     """Copies the box of `x` that starts at `origin`, with zeros wherever it lies outside the image."""
     image, *outer_origin, left, first_channel = origin
     *outer_extents, width, channels = extents
-    for outer in k.grid("y", outer_extents):
+
+    def stage_line(outer: Shape) -> None:
         source = [start + offset for start, offset in zip(outer_origin, outer, strict=True)]
-        is_inside = dims.product(dims.is_less(-1, margin) for margin in scalar.margins_within(source, x.shape[1:-2]))
+        margins = scalar.margins_within(source, x.shape[1:-2])
+        is_inside = k.let("is_inside", dims.product(dims.is_less(-1, margin) for margin in margins))
         first = k.let("first", dims.clamp(-left, 0, width))
         count = k.let("count", dims.maximum(dims.minimum(x.shape[-2] - left, width) - first, 0))
-        is_inside = k.let("is_inside", is_inside)
         line = dims.flatten((*outer, 0, 0), band_shape)
         for start, stop in ((0, first), (first + count * is_inside, width)):
             for position, _ in k.vectors((stop - start) * channels, k.target.lanes(band.dtype)):
                 k.assign(band[line + start * channels + position], scalar.identity("add", band.dtype))
 
         def element(pixel: Dim, channel: Dim) -> Element:
-            value = x[image, *source, left + first + pixel, first_channel + channel]  # noqa: B023
-            return Element(band[line + (first + pixel) * channels + channel], value)  # noqa: B023
+            value = x[image, *source, left + first + pixel, first_channel + channel]
+            return Element(band[line + (first + pixel) * channels + channel], value)
 
         for _ in k.only_if_positive(is_inside):
             fill_plane(k, count, channels, element)
+
+    for outer in k.grid("y", outer_extents):
+        stage_line(outer)

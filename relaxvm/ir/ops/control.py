@@ -71,13 +71,13 @@ def _infer_loop(typing: Typing, trips: Type, condition: Type, *rest: Any) -> lis
     _check_single(Typing(), "a condition", body.results[0].type, ["bool"])
     local = _local_symbols(body)
 
-    def outside(type: Type) -> Type:
+    def outside(type: Type) -> Any:
         return _join(type, type, local, lambda: typing.fresh("size"))
 
     state = [outside(param.type) for param in body.params]
     collected = [outside(value.tensor) for value in body.results[1 + len(initial) :]]
     count = typing.fresh("trips")
-    return [*state, *(TensorType(item.dtype, (count, *item.shape)) for item in collected)]  # type: ignore[union-attr]
+    return [*state, *(TensorType(item.dtype, (count, *item.shape)) for item in collected)]
 
 
 # The body's first symbol counts the iterations. Its results are (go on, *state, *collected).
