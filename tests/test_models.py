@@ -26,6 +26,8 @@ def test_an_image_network_serves_any_batch(make, calls, tmp_path):
     for batch in (1, 3):
         inputs = models.images(batch)
         assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-5
+    for threads in (1, 3):
+        np.testing.assert_array_equal(relaxvm.VirtualMachine(executable, threads=threads).run(inputs), vm.run(inputs))
     assert len(vm.run(models.images(0))[0]) == 0
     assert len(kernel_names(executable)) == calls
     named = [node.name for call in kernel_calls(executable) for node in call.nodes]

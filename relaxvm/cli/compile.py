@@ -7,7 +7,6 @@ import typer
 
 from relaxvm import Error
 from relaxvm.cli.options import Shapes, Target, Threads, is_executable, open_model, parse_shapes
-from relaxvm.vm.timing import check_count
 
 
 def compile(
@@ -27,8 +26,6 @@ def compile(
         raise Error(f"'{model}' is already compiled; give an ONNX model")
     if output.exists() and output.samefile(model):
         raise Error(f"the output '{output}' would overwrite the model")
-    if threads is not None:
-        check_count("threads", threads, 1)
     start = time.perf_counter()
-    open_model(model, target, parse_shapes(shape), winograd=winograd, dump=dump).save(output)
+    open_model(model, target, parse_shapes(shape), threads=threads, winograd=winograd, dump=dump).save(output)
     print(f"wrote {output} in {time.perf_counter() - start:.1f} s", file=sys.stderr)

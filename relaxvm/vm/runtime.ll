@@ -185,7 +185,7 @@ release:
   ret void
 }
 
-; A worker's whole life. It waits actively for about a millisecond after a job, and then sleeps.
+; A worker's whole life. It waits actively for a few milliseconds after a job, and then sleeps.
 define ptr @worker(ptr %pool) nounwind {
 entry:
   %started = getelementptr %Pool, ptr %pool, i64 0, i32 2

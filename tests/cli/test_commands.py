@@ -76,6 +76,7 @@ def test_inspect(folder):
         ("run model.rvm --inputs x.npz -o nowhere/y.npz", "cannot write 'nowhere/y.npz'"),
         ("profile model.rvm --shape x=1x4", "cannot read --shape"),
         ("bench model.rvm --target llvm", "--target does not apply"),
+        ("compile model.onnx -o other.rvm --threads 0", "threads must be an integer of at least 1"),
         ("compile model.onnx -o model.onnx", "would overwrite the model"),
     ],
 )
