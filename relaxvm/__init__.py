@@ -20,6 +20,6 @@ def __getattr__(name: str) -> object:
     # The compiler is imported on first use, so that running a saved model never pays for it.
     if name == "compile":
         return _import_module("relaxvm.pipeline").compile
-    if name == "ir":
-        return _import_module("relaxvm.ir")
+    if name in ("ir", "byoc"):
+        return _import_module(f"relaxvm.{name}")
     raise AttributeError(f"module 'relaxvm' has no attribute '{name}'")

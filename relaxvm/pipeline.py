@@ -12,25 +12,32 @@ from typing import Any
 
 import numpy as np
 
-from relaxvm import files
+from relaxvm import files, plugins
 from relaxvm.codegen import tir
 from relaxvm.codegen.bytecode_emitter import ConstantPool, emit_function
+from relaxvm.codegen.cuda import compiler as cuda_compiler
+from relaxvm.codegen.cuda import templates as gpu_templates
 from relaxvm.codegen.kernels import KernelTable
-from relaxvm.codegen.llvm.compiler import Compiler, symbol_of
-from relaxvm.codegen.target import Target, parse_target
+from relaxvm.codegen.llvm.compiler import Compiler
+from relaxvm.codegen.target import CudaTarget, Target, parse_target
 from relaxvm.codegen.templates import choose_packing
 from relaxvm.codegen.tir_printer import format_kernel
 from relaxvm.errors import Error
 from relaxvm.ir import Function, Module, verify
-from relaxvm.ir.graph import Region
+from relaxvm.ir.graph import Node, Region
+from relaxvm.ir.ops import Packing
+from relaxvm.partition.backend import Backend
 from relaxvm.partition.fusion import fuse
+from relaxvm.partition.offload import offload
 from relaxvm.transform.cleanup import clone, merge_duplicates, remove_dead_code, separate_results
 from relaxvm.transform.fold import fold_constants
 from relaxvm.transform.layout import settle_layout
+from relaxvm.transform.precision import use_float16
 from relaxvm.transform.reform import reform
 from relaxvm.transform.simplify import simplify
 from relaxvm.transform.weights import fold_into_weights, pack_weights
-from relaxvm.vm.executable import Executable, Kernel
+from relaxvm.vm.bytecode import OWN_KINDS
+from relaxvm.vm.executable import Executable, Kernel, Refusal
 from relaxvm.vm.machine import VirtualMachine
 from relaxvm.vm.timing import check_count
 
@@ -40,8 +47,18 @@ Progress = Callable[[str, int, int], object]  # (what is starting, steps done, s
 _LOWERING: list[Pass] = [("dead_code", remove_dead_code), ("separate_results", separate_results), ("fuse", fuse)]
 
 
-def _optimizations(target: Target, winograd: bool) -> list[Pass]:
-    return [
+_FALLBACK = "onnxruntime"  # it has no patterns, and takes its nodes from the importer
+
+
+def _optimizations(
+    target: Target | CudaTarget, winograd: bool, half: bool, backends: Mapping[str, Backend], refusals: list[Refusal]
+) -> list[Pass]:
+    def packing(node: Node) -> Packing:
+        if isinstance(target, CudaTarget):
+            return gpu_templates.choose_packing(node)
+        return choose_packing(node, target, winograd)
+
+    passes: list[Pass] = [
         ("fold_constants", partial(fold_constants, evaluate=_evaluate)),
         ("merge_duplicates", merge_duplicates),
         ("simplify", simplify),
@@ -49,8 +66,12 @@ def _optimizations(target: Target, winograd: bool) -> list[Pass]:
         ("layout", settle_layout),
         ("merge_duplicates", merge_duplicates),
         ("fold_into_weights", fold_into_weights),
-        ("pack_weights", partial(pack_weights, choose_packing=lambda node: choose_packing(node, target, winograd))),
     ]
+    if half:  # after weights have taken in their scales at full precision
+        passes += [("float16", use_float16), ("merge_duplicates", merge_duplicates)]
+    if backends:  # before weights are packed for our own kernels
+        passes += [("offload", lambda body: offload(body, backends, lambda *why: refusals.append(Refusal(*why))))]
+    return [*passes, ("pack_weights", partial(pack_weights, choose_packing=packing))]
 
 
 def compile(
@@ -58,6 +79,8 @@ def compile(
     target: str = "llvm",
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    offload: Sequence[str] = (),
+    dtype: str | None = None,
     threads: int | None = None,
     winograd: bool = True,
     dump: str | os.PathLike[str] | None = None,
@@ -65,14 +88,17 @@ def compile(
 ) -> Executable:
     """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`) or a `relaxvm.ir.Module`.
 
-    `shapes` pins inputs; dimensions left unpinned stay dynamic. `threads` does not change the code, which
+    `shapes` pins inputs; dimensions left unpinned stay dynamic. `offload` names backends, in order of priority.
+    `dtype="float16"` computes a float32 model in half precision. `threads` does not change the code, which
     suits any number. `winograd=False` keeps every convolution direct. `dump` is a folder for the graph
-    after each pass, and each kernel's TIR, LLVM IR and assembly. `progress(what, done, total)` is called
-    before each step.
+    after each pass, and each kernel's TIR and code. `progress(what, done, total)` is called before each step.
     """
-    machine = parse_target(target)
+    machine, names, half = parse_target(target), _backend_names(offload), _is_half(dtype)
+    backends = {name: _load_backend(name, machine) for name in names if name != _FALLBACK}
     if threads is not None:
         check_count("threads", threads, 1)
+    if isinstance(machine, CudaTarget):
+        cuda_compiler.check_supported(machine)
     if isinstance(model, Module):
         if shapes:
             raise Error("shapes= applies to ONNX models; a module's inputs already have their shapes")
@@ -81,29 +107,57 @@ def compile(
     else:
         if progress:
             progress("import", 0, 1)
-        from relaxvm.frontend import import_model  # onnx is slow to import
+        from relaxvm.contrib_byoc.onnxruntime.fallback import Fallback  # onnx is slow to import
+        from relaxvm.frontend import import_model
 
-        module = import_model(model, shapes or {})
-    return build(module, machine, winograd=winograd, dump=dump, progress=progress)
+        module = import_model(model, shapes or {}, Fallback if _FALLBACK in names else None)
+    return build(module, machine, winograd=winograd, half=half, backends=backends, dump=dump, progress=progress)
+
+
+def _backend_names(offload: Any) -> list[str]:
+    names = [offload] if isinstance(offload, str) else [] if offload is None else offload
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise Error(f"offload must be a list of backends' names, in order of priority, not {offload!r}")
+    return list(names)
+
+
+def _is_half(dtype: Any) -> bool:
+    try:
+        return dtype is not None and {"float16": True, "float32": False}[np.dtype(dtype).name]
+    except (TypeError, ValueError, SyntaxError, KeyError):
+        raise Error(f"dtype must be 'float16', or 'float32' to leave the model as it is, not {dtype!r}") from None
+
+
+def _load_backend(name: str, target: Target | CudaTarget) -> Backend:
+    backend = plugins.load(plugins.BACKENDS, name)
+    if not isinstance(backend, Backend) or name in OWN_KINDS:
+        raise Error(f"the entry point '{name}' must be a relaxvm.byoc.Backend, under a name that relaxvm does not use")
+    if (backend.device == "cuda") != isinstance(target, CudaTarget):
+        wanted = "cuda" if backend.device == "cuda" else "llvm"
+        raise Error(f"the backend '{name}' needs the target '{wanted}', not '{target.platform.description}'")
+    return backend
 
 
 def build(
     module: Module,
-    target: Target,
+    target: Target | CudaTarget,
     *,
     optimize: bool = True,
     use_templates: bool = True,
     winograd: bool = True,
+    half: bool = False,
+    backends: Mapping[str, Backend] | None = None,
     dump: files.PathLike | None = None,
     progress: Progress | None = None,
 ) -> Executable:
-    """Without `optimize` the graph is not rewritten. Without `use_templates` kernels are naive definitions."""
+    """Without `optimize` the graph is not rewritten. Without `use_templates` a CPU's kernels are naive definitions."""
     if not module.functions:
         raise Error("the module has no functions")
     report = progress or (lambda *_: None)
     write = partial(_dump, dump)
     module = Module([replace(function, body=clone(function.body)) for function in module.functions.values()])
-    passes = (_optimizations(target, winograd) if optimize else []) + _LOWERING
+    refusals: list[Refusal] = []
+    passes = (_optimizations(target, winograd, half, backends or {}, refusals) if optimize else []) + _LOWERING
     write("00-import.txt", module.__str__)
     for number, (name, run) in enumerate(passes):
         report(name, number, len(passes))
@@ -115,13 +169,33 @@ def build(
 
     table, constants = KernelTable(target, use_templates), ConstantPool()
     functions = {name: emit_function(function, table, constants) for name, function in module.functions.items()}
-    kernels = _compile_kernels(list(table.kernels.values()), Compiler(target), write, report)
-    executable = Executable(target.platform, functions, kernels, constants.arrays)
+    sources, images = list(table.kernels.values()), {}
+    for kernel in sources:
+        write(f"kernels/{kernel.name}.tir", partial(format_kernel, kernel))
+    if isinstance(target, CudaTarget):
+        kernels = {kernel.name: Kernel(kernel.symbol, b"") for kernel in sources}
+        images = _compile_for_gpu(sources, target, write, report) if sources else {}
+    else:
+        kernels = _compile_for_cpu(sources, Compiler(target), write, report)
+    refusals = list(dict.fromkeys(refusals))
+    executable = Executable(target.platform, functions, kernels, constants.arrays, images, table.offloads, refusals)
     write("bytecode.txt", executable.as_text)
     return executable
 
 
-def _compile_kernels(
+def _compile_for_gpu(
+    kernels: Sequence[tir.Kernel], target: CudaTarget, write: Callable[..., None], report: Progress
+) -> dict[str, bytes]:
+    report("nvrtc", 0, 1)
+    source = cuda_compiler.source_of(kernels)
+    write("kernels.cu", lambda: source)
+    program = cuda_compiler.compile_source(source, target)
+    write("kernels.ptx", program.ptx.rstrip(b"\0").decode)
+    write("nvrtc.log", lambda: program.log)
+    return {"cubin": program.cubin, "ptx": program.ptx}
+
+
+def _compile_for_cpu(
     kernels: Sequence[tir.Kernel], compiler: Compiler, write: Callable[..., None], report: Progress
 ) -> dict[str, Kernel]:
     # LLVM makes one kernel's machine code while Python writes the next one's IR.
@@ -129,12 +203,11 @@ def _compile_kernels(
         pending = []
         for number, kernel in enumerate(kernels):
             report(kernel.name, number, len(kernels))
-            write(f"kernels/{kernel.name}.tir", partial(format_kernel, kernel))
             optimized = compiler.optimized_module(kernel)
             write(f"kernels/{kernel.name}.ll", optimized.__str__)
             write(f"kernels/{kernel.name}.s", partial(compiler.assembly, optimized))
             pending.append((kernel, backend.submit(compiler.object_code, optimized)))
-        return {kernel.name: Kernel(symbol_of(kernel), code.result()) for kernel, code in pending}
+        return {kernel.name: Kernel(kernel.symbol, code.result()) for kernel, code in pending}
 
 
 def _evaluate(region: Region) -> list[np.ndarray]:

@@ -3,7 +3,9 @@ import os
 import pytest
 
 from relaxvm.vm import memory
-from tests.support import fenced_bytes
+from tests import doubles, requirements
+from tests.doubles.memory import fenced_bytes
+from tests.support import ON_A_GPU
 
 os.environ["RELAXVM_VERIFY"] = "1"
 
@@ -12,3 +14,26 @@ os.environ["RELAXVM_VERIFY"] = "1"
 def hostile_memory(monkeypatch):
     """Every buffer starts as NaNs, and reading or writing past its end kills the process."""
     monkeypatch.setattr(memory, "aligned_bytes", fenced_bytes)
+
+
+@pytest.fixture(scope="session")
+def installed_double(tmp_path_factory):
+    if ON_A_GPU:
+        pytest.skip("it looks into the driver's double, and this run is on a GPU")
+    requirements.cuda()
+    requirements.compilers()
+    return doubles.install(tmp_path_factory.mktemp("double"))
+
+
+@pytest.fixture
+def double(installed_double):
+    """The driver's double, which must see no misuse during the test."""
+    installed_double.reset()
+    yield installed_double
+    assert not installed_double.faults
+
+
+@pytest.fixture(autouse=True)
+def driver_for_gpu_tests(request):
+    if request.node.get_closest_marker("gpu") and not ON_A_GPU:
+        request.getfixturevalue("double")

@@ -1,7 +1,7 @@
 """What the tests share: models, oracles, and memory that exposes faults."""
 
 import ctypes
-import mmap
+import os
 
 import numpy as np
 import onnx
@@ -12,26 +12,19 @@ import relaxvm
 from relaxvm import ir, pipeline
 from relaxvm.codegen.target import parse_target
 from relaxvm.vm import native
+from tests import doubles
+from tests.doubles.memory import fenced_bytes
 
+ON_A_GPU = bool(os.environ.get("RELAXVM_TEST_GPU"))
 _LEVELS = ["x86-64", "x86-64-v3", "x86-64-v4"] if parse_target("llvm").level != "neon" else ["generic"]
 RUNNABLE_TARGETS = [
     target
     for target in (f"llvm -mcpu={cpu}" for cpu in _LEVELS)
     if native.host_features().issuperset(parse_target(target).features)
 ]
-every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
-
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-def fenced_bytes(size):
-    """Bytes of 0xFF that end where an unreadable page begins."""
-    pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    whole = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
-    assert _mprotect(whole.ctypes.data + pages, mmap.PAGESIZE, 0) == 0
-    whole[:pages] = 0xFF
-    return whole[pages - size : pages]
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+every_target = pytest.mark.parametrize("target", [*RUNNABLE_TARGETS, CUDA])
+both_devices = pytest.mark.parametrize("target", ["llvm", CUDA])
 
 
 def fenced_copy(array):
@@ -41,18 +34,26 @@ def fenced_copy(array):
 
 
 def run(executable, *args, threads=2):
-    """The outputs, which must be the same when replayed as when interpreted with reused storages poisoned."""
+    """The outputs, which must be the same when replayed as when interpreted with reused storages poisoned.
+
+    The double of a GPU runs blocks and threads in the opposite order the second time.
+    """
     args = [fenced_copy(np.asarray(arg)) for arg in args]
     inputs = {spec.name: arg for spec, arg in zip(executable.inputs, args, strict=True)}
-    vm = relaxvm.VirtualMachine(executable, threads=threads)
-    outputs = vm.run(inputs)
+    outputs = relaxvm.VirtualMachine(executable, threads=threads).run(inputs)
 
     def poison(name, before, call_args, result):
-        if before and not name.startswith("vm.builtin.") and name not in executable._functions:
+        if before and name in executable._kernels:
             ctypes.memset(call_args[-1].ctypes.data, 0xFF, call_args[-1].nbytes)
 
+    vm = relaxvm.VirtualMachine(executable, threads=threads)
     vm.set_instrument(poison)
-    for replayed, interpreted in zip(outputs, vm.run(inputs), strict=True):
+    with doubles.running_backwards():
+        again = vm.run(inputs)
+    if ON_A_GPU and executable._offloads:  # each VM times cuDNN's engines for itself
+        assert_close(outputs, again, rtol=1e-3, atol=1e-3)
+        return outputs
+    for replayed, interpreted in zip(outputs, again, strict=True):
         np.testing.assert_array_equal(replayed, interpreted, strict=True)
     return outputs
 
@@ -107,9 +108,9 @@ def assert_close(actual, expected, rtol=1e-4, atol=1e-5):
             np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
 
 
-def checked(model, *args):
+def checked(model, *args, **options):
     """The model's executable, after comparing it with ONNX Runtime."""
-    executable = relaxvm.compile(model)
+    executable = relaxvm.compile(model, **options)
     assert_close(run(executable, *args), onnx_runtime(model, *args), atol=1e-4)
     return executable
 

@@ -143,7 +143,7 @@ class _Emitter:
         slots = plan_memory(region)
         for node in region.nodes:
             self.sources = node.sources
-            if node.op is ops.FUSED:
+            if node.op in ops.KERNELS:
                 self._kernel_call(node, slots[node.output])
             else:
                 self.bind(node.outputs, self._vm_operation(node, [self.value(value) for value in node.inputs]))
@@ -159,12 +159,16 @@ class _Emitter:
         self.known[node.output] = output
         if node.output.tensor.size == 0:
             return
+        tensors = (*map(self.value, node.inputs), output)
+        if node.op is ops.OFFLOADED:
+            self.code.append(Call(node.attrs["backend"], self.kernels.use_offload(node), tensors, None, node.sources))
+            return
         (group,) = node.regions
-        name, symbols, scratch = self.kernels.use(group)
-        args = (*map(self.value, node.inputs), output, *map(self.dim, [*symbols, scratch]))
+        kind, name, numbers = self.kernels.use(group)
+        args = (*tensors, *map(self.dim, numbers))
         lookups = [member.sources[0] if member.op in ops.LOOKUPS and member.sources else None for member in group.nodes]
         has_lookups = any(member.op in ops.LOOKUPS for member in group.nodes)
-        self.code.append(Call("llvm", name, args, None, node.sources, tuple(lookups) if has_lookups else ()))
+        self.code.append(Call(kind, name, args, None, node.sources, tuple(lookups) if has_lookups else ()))
 
     def _vm_operation(self, node: Node, args: list[Operand]) -> Sequence[Operand]:
         op, attrs = node.op, node.attrs
@@ -189,7 +193,16 @@ class _Emitter:
             return [self.builtin("make_tuple", *args)]
         if op is ops.GET_ITEM:
             return [self.builtin("get_item", *args, Literal(attrs["position"]))]
-        return {ops.IF: self._branch, ops.LOOP: self._loop}[op](node, *args)
+        return {ops.IF: self._branch, ops.LOOP: self._loop, ops.FOREIGN: self._foreign_call}[op](node, *args)
+
+    def _foreign_call(self, node: Node, *args: Operand) -> Sequence[Operand]:
+        returned = self.register()
+        self.code.append(Call(node.attrs["backend"], self.kernels.use_offload(node), args, returned, node.sources))
+        results = self.items(returned, len(node.outputs))
+        for result, (dtype, shape) in zip(results, node.attrs["results"], strict=True):
+            sizes = self.builtin("make_tuple", *(Literal("?") if size is None else self.dim(size) for size in shape))
+            self.builtin("check_result", result, Literal(dtype), sizes, blame=True)
+        return results
 
     def _check(self, condition: Condition) -> None:
         """The message ends with the inputs' dimensions that are involved, since those are what the user can change."""

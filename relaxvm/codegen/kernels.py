@@ -1,4 +1,4 @@
-"""Turns fused groups into TIR kernels. Identical groups share one."""
+"""Turns fused groups into TIR kernels, and names them and the offloaded subgraphs. Identical ones share a name."""
 
 from __future__ import annotations
 
@@ -8,35 +8,37 @@ from dataclasses import fields, is_dataclass
 from typing import NamedTuple
 
 from relaxvm.codegen import templates
-from relaxvm.codegen.target import Target
+from relaxvm.codegen.cuda import templates as gpu_templates
+from relaxvm.codegen.cuda.builder import GpuBuilder
+from relaxvm.codegen.target import CudaTarget, Target
 from relaxvm.codegen.templates import loops
 from relaxvm.codegen.tir import Kernel
 from relaxvm.codegen.tir_builder import KernelBuilder, scratch_bytes
 from relaxvm.codegen.workload import Workload
-from relaxvm.ir import dims, ops
+from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim, Symbol, Symbolic
 from relaxvm.ir.graph import Node, Region, Value
-from relaxvm.ir.primitive import Kind
+from relaxvm.ir.naming import name_of
 from relaxvm.ir.types import symbols_in
-
-_MAX_NAME_PARTS = 6
-_INDEXING_ONLY = (ops.TRANSPOSE, ops.RESHAPE, ops.UNPACK)  # left out of a name that has anything else
+from relaxvm.vm.executable import Offload
 
 
 class KernelUse(NamedTuple):
     """How to call a kernel for one group."""
 
+    kind: str
     name: str
-    dims: list[Symbol]
-    scratch_bytes: Dim
+    numbers: list[Dim]  # its dimensions, then a CPU's scratch bytes or a GPU's grid
 
 
 class KernelTable:
-    def __init__(self, target: Target, use_templates: bool = True) -> None:
+    def __init__(self, target: Target | CudaTarget, use_templates: bool = True) -> None:
         self.target = target
         self.use_templates = use_templates
         self.kernels: dict[Hashable, Kernel] = {}
-        self._name_counts: Counter[str] = Counter()
+        self.offloads: dict[str, Offload] = {}
+        self._offload_names: dict[Hashable, str] = {}
+        self._name_counts: Counter[tuple[str, str]] = Counter()
 
     def use(self, group: Region) -> KernelUse:
         symbols = dims.in_order(group.free_symbols() | symbols_in([param.type for param in group.params]))
@@ -44,34 +46,32 @@ class KernelTable:
         if key not in self.kernels:
             self.kernels[key] = self._build(group, symbols)
         kernel = self.kernels[key]
-        scratch = dims.substitute(scratch_bytes(kernel.scratch), dict(zip(kernel.dims, symbols, strict=True)))
-        return KernelUse(kernel.name, symbols, scratch)
+        own_symbols = dict(zip(kernel.dims, symbols, strict=True))
+        launch = [dims.substitute(size, own_symbols) for size in kernel.grid or [scratch_bytes(kernel.scratch)]]
+        return KernelUse("cuda" if kernel.grid else "llvm", kernel.name, [*symbols, *launch])
+
+    def use_offload(self, node: Node) -> str:
+        name, backend, spec = (node.attrs[key] for key in ("name", "backend", "spec"))
+        key = name, backend, spec if isinstance(spec, bytes) else repr(spec), tuple(value.type for value in node.inputs)
+        if key not in self._offload_names:
+            self._offload_names[key] = f"{self._numbered(name, backend)}_{backend}"
+            self.offloads[self._offload_names[key]] = Offload(backend, spec)
+        return self._offload_names[key]
+
+    def _numbered(self, name: str, backend: str = "") -> str:
+        earlier = self._name_counts[name, backend]
+        self._name_counts[name, backend] += 1
+        return f"{name}_{earlier}" if earlier else name
 
     def _build(self, group: Region, symbols: list[Symbol]) -> Kernel:
-        name = _name_of(group)
-        self._name_counts[name] += 1
-        if self._name_counts[name] > 1:
-            name += f"_{self._name_counts[name] - 1}"
         workload = Workload(group)
-        kernel = Kernel(name, workload.buffers, symbols)
-        template = templates.choose_template(workload, self.target) if self.use_templates else loops.naive
-        template(KernelBuilder(kernel, self.target), workload)
+        kernel = Kernel(self._numbered(name_of(group.nodes)), workload.buffers, symbols)
+        if isinstance(self.target, CudaTarget):
+            gpu_templates.choose_template(workload)(GpuBuilder(kernel), workload)
+        else:
+            template = templates.choose_template(workload, self.target) if self.use_templates else loops.naive
+            template(KernelBuilder(kernel, self.target), workload)
         return kernel
-
-
-def _name_of(group: Region) -> str:
-    def label(node: Node) -> str:
-        if node.op in (ops.CONV, ops.POOL):
-            return f"{node.attrs.get('method', '')}_{node.op.name}{len(node.attrs['window'])}d".lstrip("_")
-        return str(node.attrs["method"] if node.op is ops.REDUCE else node.op.name)
-
-    shown = [node for node in group.nodes if node.op not in _INDEXING_ONLY] or group.nodes
-    anchor = next((number for number, node in enumerate(shown) if node.op.kind is Kind.ANCHOR), 0)
-    first = max(min(anchor - 2, len(shown) - _MAX_NAME_PARTS), 0)
-    labels = [label(node) for node in shown[first : first + _MAX_NAME_PARTS]]
-    if len(labels) == 1:
-        return labels[0]
-    return "_".join(["fused", *labels])
 
 
 def _structure(group: Region, symbols: list[Symbol]) -> Hashable:

@@ -26,7 +26,7 @@ def plan_memory(region: Region) -> dict[Value, Slot]:
     for position, node in enumerate(region.nodes):
         used = [owner[value] for value in node.uses() if value in owner]
         last_use.update(dict.fromkeys(used, position))
-        if node.op is ops.FUSED:
+        if node.op in ops.KERNELS:
             owner[node.output] = node.output
             last_use[node.output] = position
         elif node.op is ops.RESHAPE and used:
@@ -44,7 +44,7 @@ def plan_memory(region: Region) -> dict[Value, Slot]:
     for position, node in enumerate(region.nodes):
         if node.defines:
             later_symbols = later_symbols.difference(node.defines)
-        if node.op is ops.FUSED:
+        if node.op in ops.KERNELS:
             size, is_shared = node.output.tensor.nbytes, node.output not in escaping
             slots[node.output] = (is_shared and _reuse(free, size)) or Slot(size, later_symbols, is_shared)
         free += (slots[value] for value in dying.get(position, []) if slots[value].is_shared)

@@ -1,7 +1,8 @@
-"""What code is generated for: an instruction set level, and the sizes that templates plan around."""
+"""What code is generated for: a CPU's level, with the sizes that templates plan around, or a GPU's architecture."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import llvmlite.binding as llvm
 from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.vm import native
-from relaxvm.vm.executable import Platform
+from relaxvm.vm.cuda import driver
+from relaxvm.vm.executable import CUDA_TRIPLE, Platform
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,17 @@ class Target:
         return Platform(f"llvm -mcpu={self.llvm_cpu}", self.triple, self.features)
 
 
+@dataclass(frozen=True)
+class CudaTarget:
+    architecture: int  # 90 for sm_90
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(f"cuda -arch=sm_{self.architecture}", CUDA_TRIPLE, (f"sm_{self.architecture}",))
+
+
+_PORTABLE_ARCHITECTURE = 75  # the oldest that CUDA 13 compiles for; its PTX runs on every later GPU
+
 _V3 = (
     *("cx16", "sahf", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"),
     *("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"),
@@ -58,15 +71,32 @@ _X86_CPUS = {
 _ARM_CPU_PREFIXES = ("generic", "cortex-", "neoverse-", "apple-", "ampere", "grace")
 
 
-def parse_target(text: str) -> Target:
+def parse_target(text: str) -> Target | CudaTarget:
     kind, *words = (text.split() if isinstance(text, str) else None) or [text]
-    if kind not in ("llvm", "cpu"):
-        raise Error(f"unknown target {text!r}; use 'llvm', with -mcpu=NAME or -mtriple=TRIPLE for another machine")
+    if kind not in ("llvm", "cpu", "cuda"):
+        raise Error(f"unknown target {text!r}; use 'llvm' or 'cuda', with options for another machine")
+    known = {"-arch": "sm_NN"} if kind == "cuda" else {"-mcpu": "NAME", "-mtriple": "TRIPLE"}
     options = {}
     for word in words:
         name, _, options[name] = word.partition("=")
-        if name not in ("-mcpu", "-mtriple") or not options[name]:
-            raise Error(f"unknown option '{word}' in the target '{text}'; use -mcpu=NAME or -mtriple=TRIPLE")
+        if name not in known or not options[name]:
+            usage = " or ".join(map("=".join, known.items()))
+            raise Error(f"unknown option '{word}' in the target '{text}'; use {usage}")
+    return _cuda_target(options.get("-arch")) if kind == "cuda" else _cpu_target(options)
+
+
+def _cuda_target(architecture: str | None) -> CudaTarget:
+    if architecture is None:
+        try:
+            return CudaTarget(driver.gpu(0).architecture)
+        except Error:
+            return CudaTarget(_PORTABLE_ARCHITECTURE)
+    if not re.fullmatch(r"sm_[0-9]{2,3}", architecture):
+        raise Error(f"unknown GPU architecture '{architecture}'; write it like sm_90")
+    return CudaTarget(int(architecture[3:]))
+
+
+def _cpu_target(options: dict[str, str]) -> Target:
     triple = options.get("-mtriple", llvm.get_process_triple())
     architecture, system = native.system_of(triple)
     if architecture not in ("x86_64", "aarch64") or system not in ("linux", "darwin"):

@@ -1,6 +1,6 @@
 """TIR: loops over flat buffers, with explicit vectors.
 
-Expressions are those of `ir.scalar`, and four more. An expression is a vector when it mentions a
+Expressions are those of `ir.scalar`, and five more. An expression is a vector when it mentions a
 `Lane`, so indexing any loader or epilogue with a lane vectorizes it.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from relaxvm.ir.dims import Dim, Symbol
+from relaxvm.ir.dims import Dim, Shape, Symbol, stride_of
 from relaxvm.ir.scalar import Expr
 
 
@@ -21,6 +21,11 @@ class Lane(Symbol):
         self.width = width
         self.active = width if active is None else active
         super().__init__("lane", self.active if isinstance(self.active, int) else width)
+
+    def same_in_every_lane(self, margin: Dim) -> Dim | None:
+        """A margin without this lane that has the same sign, if the boundary falls between whole vectors."""
+        coarse = -((-margin - 1) // self.width) - 1 if stride_of(margin, self) == -1 else margin // self.width
+        return coarse if isinstance(coarse, int) or self not in coarse.symbols else None
 
 
 THREADS = Symbol("threads")  # how many threads may share the parallel loop
@@ -85,6 +90,17 @@ class Horizontal(Expr):
         return frozenset()
 
 
+@dataclass(eq=False)
+class Exchange(Expr):
+    """On a GPU, a scalar as it is in the thread whose number differs in the bit `distance`. A whole warp takes part."""
+
+    value: Var
+    distance: int
+
+    def children(self) -> Sequence[Expr]:
+        return (self.value,)
+
+
 @dataclass
 class For:
     symbol: Symbol
@@ -119,14 +135,20 @@ class Prefetch:
     location: Load
 
 
-Statement = For | Let | Assign | If | Prefetch
+@dataclass
+class Barrier:
+    """On a GPU, waits for the other threads of the block."""
+
+
+Statement = For | Let | Assign | If | Prefetch | Barrier
 
 
 @dataclass
 class Kernel:
-    """Each thread runs the whole body, with its own variables and scratch buffers.
+    """On a CPU each thread runs the whole body, with its own variables and scratch buffers. The body ends with its
+    one parallel loop, whose iterations the threads share out.
 
-    The body ends with its one parallel loop, whose iterations the threads share out.
+    On a GPU the body is a parallel loop over blocks, around one over a block's threads, which share the scratch.
     """
 
     name: str
@@ -135,3 +157,9 @@ class Kernel:
     scratch: list[Buffer] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
     cycles: Dim = 0  # a rough cost, which decides whether to wake other threads
+    grid: Shape = ()  # on a GPU: how many blocks, and how many threads in each
+
+    @property
+    def symbol(self) -> str:
+        """Prefixed, so that a kernel named `exp` does not stand in for libm's."""
+        return f"relaxvm_{self.name}"

@@ -18,10 +18,9 @@ def scratch_bytes(buffers: Sequence[Buffer]) -> Dim:
     return sum(dims.round_up(buffer.size * dtypes.ITEM_SIZE[buffer.dtype], ALIGNMENT) for buffer in buffers)
 
 
-class KernelBuilder:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+class StatementBuilder:
+    def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.target = target
         self._block = kernel.body
 
     def add(self, statement: Statement) -> None:
@@ -64,25 +63,6 @@ class KernelBuilder:
     def when(self, condition: Expr) -> AbstractContextManager[None]:
         return self._nested(If(condition, []))
 
-    @contextmanager
-    def when_changed(self, last: Var, current: Dim) -> Iterator[None]:
-        """Runs the block unless this thread last ran it for the same number."""
-        with self.when(scalar.apply("not", scalar.apply("equal", last, scalar.index_value(current)))):
-            yield
-            self.assign(last, scalar.index_value(current))
-
-    @contextmanager
-    def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
-        """The kernel's parallel loop, over a grid."""
-        self.kernel.cycles = cycles
-        item = Symbol("item", dims.product(extents))
-        with self._nested(For(item, 0, dims.product(extents), [], parallel=True)):
-            index = [Symbol("p", extent) if extent != 1 else 0 for extent in extents]
-            for symbol, value in zip(index, dims.unflatten(item, extents), strict=True):
-                if isinstance(symbol, Symbol):
-                    self.add(Let(symbol, value))
-            yield tuple(index)
-
     def range(self, name: str, stop: Dim, start: Dim = 0) -> Iterator[Dim]:
         """A loop from `start`, which is never negative. Its body is traced once, or not at all if it is empty."""
         if dims.at_most(stop, start):
@@ -101,6 +81,41 @@ class KernelBuilder:
         for first in self.range(name, extents[0]):
             for rest in self.grid(name, extents[1:]):
                 yield (first, *rest)
+
+    def only_if_positive(self, value: Dim) -> Iterator[None]:
+        """Like `when`, but decided now where that is possible."""
+        if dims.at_most(1, value):
+            yield
+        elif not dims.at_most(value, 0):
+            with self.when(scalar.index_value(value) > 0):
+                yield
+
+
+class KernelBuilder(StatementBuilder):
+    """For a CPU."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel)
+        self.target = target
+
+    @contextmanager
+    def when_changed(self, last: Var, current: Dim) -> Iterator[None]:
+        """Runs the block unless this thread last ran it for the same number."""
+        with self.when(scalar.apply("not", scalar.apply("equal", last, scalar.index_value(current)))):
+            yield
+            self.assign(last, scalar.index_value(current))
+
+    @contextmanager
+    def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
+        """The kernel's parallel loop, over a grid."""
+        self.kernel.cycles = cycles
+        item = Symbol("item", dims.product(extents))
+        with self._nested(For(item, 0, dims.product(extents), [], parallel=True)):
+            index = [Symbol("p", extent) if extent != 1 else 0 for extent in extents]
+            for symbol, value in zip(index, dims.unflatten(item, extents), strict=True):
+                if isinstance(symbol, Symbol):
+                    self.add(Let(symbol, value))
+            yield tuple(index)
 
     def vectors(
         self, extent: Dim, width: int, *, like: Dim | None = None, unroll: int = 1
@@ -122,11 +137,3 @@ class KernelBuilder:
             for _ in self.only_if_positive(rest):
                 tail = Lane(width, rest)
                 yield whole * width + tail, tail
-
-    def only_if_positive(self, value: Dim) -> Iterator[None]:
-        """Like `when`, but decided now where that is possible."""
-        if dims.at_most(1, value):
-            yield
-        elif not dims.at_most(value, 0):
-            with self.when(scalar.index_value(value) > 0):
-                yield

@@ -6,7 +6,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from relaxvm.codegen.tir import Assign, For, Horizontal, If, Kernel, Lane, Let, Load, Prefetch, Shuffle, Statement, Var
+from relaxvm.codegen.tir import (
+    Assign,
+    Barrier,
+    Exchange,
+    For,
+    Horizontal,
+    If,
+    Kernel,
+    Lane,
+    Let,
+    Load,
+    Prefetch,
+    Shuffle,
+    Statement,
+    Var,
+)
 from relaxvm.ir import scalar
 from relaxvm.ir.dims import Dim, format_dim
 from relaxvm.ir.scalar import Const, Expr, Guard, IndexValue, Lookup, Op, Reduce
@@ -54,6 +69,8 @@ class _Printer(dict[Any, str]):
                     yield f"{indent}{self.expr(destination, {})} = {self.expr(value, _shared_parts(value))}"
                 case Prefetch(location):
                     yield f"{indent}prefetch({self.expr(location, {})})"
+                case Barrier():
+                    yield f"{indent}barrier()"
 
     def expr(self, expr: Expr, shared: dict[Expr, str | None]) -> str:
         if name := shared.get(expr):
@@ -86,6 +103,8 @@ class _Printer(dict[Any, str]):
                 return f"({parts[1]} where {self[expr.symbol]} = checked({parts[0]}, {self.dim(expr.extent)}))"
             case Shuffle():
                 return f"shuffle({', '.join(parts)}, {list(expr.picks)})"
+            case Exchange():
+                return f"exchange({parts[0]}, {expr.distance})"
             case Horizontal():
                 return f"{expr.combiner}.reduce({self[expr.vector]})"
         raise AssertionError(f"cannot print {type(expr).__name__}")

@@ -5,29 +5,40 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import onnx
 import onnx.inliner
 from onnx import AttributeProto
 
 from relaxvm.errors import Error, Source
-from relaxvm.frontend.model_file import read_model, read_tensor
-from relaxvm.frontend.registry import Converter, dtype_of, find_converter
+from relaxvm.frontend.model_file import read_model, read_tensor, with_data
+from relaxvm.frontend.registry import Converter, dtype_of, find_converter, is_supported
 from relaxvm.frontend.signature import input_types
-from relaxvm.ir.builder import adopt, as_value, attributed_to, trace_function
+from relaxvm.ir.builder import adopt, as_value, attributed_to, tentatively, trace_function
 from relaxvm.ir.graph import Module, Value
 
 OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _NAMES_SHOWN = 5
 
-Scope = ChainMap[str, Value]
+Scope = ChainMap[str, Any]  # values, and a fallback's stand-ins for what cannot be one
 
 
-def import_model(source: Any, shapes: Mapping[str, Sequence[int | str]]) -> Module:
+class Fallback(Protocol):
+    """Takes the nodes and the initializers that the importer refuses."""
+
+    def initializer(self, tensor: onnx.TensorProto) -> object: ...
+    def convert(self, node: onnx.NodeProto, source: Source, inputs: Mapping[str, Any]) -> dict[str, object]: ...
+
+
+def import_model(
+    source: Any,
+    shapes: Mapping[str, Sequence[int | str]],
+    fallback: Callable[[onnx.ModelProto], Fallback] | None = None,
+) -> Module:
     model, folder = read_model(source)
     newest = onnx.defs.onnx_opset_version()
     opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), newest)
@@ -38,9 +49,10 @@ def import_model(source: Any, shapes: Mapping[str, Sequence[int | str]]) -> Modu
             model = onnx.inliner.inline_local_functions(model)
         except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
             raise Error(f"cannot inline the model's functions: {error}") from None
-    _check_support(model.graph, opset)
+    if fallback is None:
+        _check_support(model.graph, opset)
     inputs = input_types(model.graph, shapes)
-    importer = _Importer(opset, folder)
+    importer = _Importer(opset, folder, fallback(model) if fallback else None)
     function = trace_function("main", inputs, lambda *args: importer.graph(model.graph, ChainMap(), *args))
     function.result_names = [output.name for output in model.graph.output]
     for output, value in zip(model.graph.output, function.body.results, strict=True):
@@ -62,20 +74,34 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from _all_nodes(attribute.g)
 
 
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and every name that its graphs mention."""
+    yield from node.input
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield from (name for inner in attribute.g.node for name in _names_read(inner))
+            yield from (output.name for output in attribute.g.output)
+
+
+def _converter(node: onnx.NodeProto, opset: int) -> Converter | None:
+    converter = find_converter(node.op_type, opset) if node.domain in _STANDARD_DOMAINS else None
+    return converter if converter and onnx.defs.has(node.op_type, opset) else None
+
+
 def _check_support(graph: onnx.GraphProto, opset: int) -> None:
     unsupported: dict[str, list[str]] = {}
     for node in _all_nodes(graph):
-        if node.domain not in _STANDARD_DOMAINS:
-            unsupported.setdefault(f"{node.domain}.{node.op_type}", []).append(_source(node).name)
-        elif not find_converter(node.op_type, opset) or not onnx.defs.has(node.op_type, opset):
-            unsupported.setdefault(str(node.op_type), []).append(_source(node).name)
+        if _converter(node, opset) is None:
+            domain = "" if node.domain in _STANDARD_DOMAINS else f"{node.domain}."
+            unsupported.setdefault(f"{domain}{node.op_type}", []).append(_source(node).name)
     if unsupported:
         lines = [
             f"  {op_type}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
             + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
             for op_type, names in sorted(unsupported.items())
         ]
-        raise Error("\n".join([f"the model uses operators that are not supported (at opset {opset}):", *lines]))
+        heading = f"the model uses operators that are not supported (at opset {opset}):"
+        raise Error("\n".join([heading, *lines, "offloading to 'onnxruntime' hands such nodes to ONNX Runtime"]))
 
 
 @functools.cache
@@ -84,32 +110,51 @@ def _parameters(converter: Converter) -> Mapping[str, inspect.Parameter]:
 
 
 class _Importer:
-    def __init__(self, opset: int, folder: Path | None) -> None:
-        self.opset, self.folder = opset, folder
+    def __init__(self, opset: int, folder: Path | None, fallback: Fallback | None) -> None:
+        self.opset, self.folder, self.fallback = opset, folder, fallback
 
     def graph(self, graph: onnx.GraphProto, outer: Scope, *args: Any) -> list[Value]:
         if graph.sparse_initializer:
             raise Error(f"the sparse initializer '{graph.sparse_initializer[0].values.name}' is not supported")
-        scope = outer.new_child({tensor.name: adopt(read_tensor(tensor, self.folder)) for tensor in graph.initializer})
+        scope = outer.new_child({tensor.name: self._initializer(tensor) for tensor in graph.initializer})
         names = [info.name for info in graph.input if info.name not in scope.maps[0]]
         if len(names) != len(args):
             raise Error(f"the graph '{graph.name}' has {len(names)} inputs, but is given {len(args)}")
         scope.update(zip(names, map(as_value, args), strict=True))
         for node in graph.node:
             try:
-                with attributed_to(_source(node)):
-                    self._node(node, scope)
+                self._node(node, scope)
             except Error as error:
-                raise Error(f"{_source(node)}: {error}") from None
-            except (IndexError, ValueError, ZeroDivisionError) as error:
-                # Converters take ranks and lengths on trust, and an invalid model trips them up.
-                types = ", ".join(str(scope[name].type) for name in node.input if name in scope)
-                raise Error(f"{_source(node)}: its attributes or its inputs ({types}) are not valid") from error
+                raise Error(f"{_source(node)}: {error}") from error.__cause__
         return [_find(scope, output.name) for output in graph.output]
 
+    def _initializer(self, tensor: onnx.TensorProto) -> object:
+        if self.fallback and not is_supported(tensor.data_type):
+            return self.fallback.initializer(with_data(tensor, self.folder))
+        return adopt(read_tensor(tensor, self.folder))
+
     def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
-        converter, schema = find_converter(node.op_type, self.opset), onnx.defs.get_schema(node.op_type, self.opset)
-        assert converter is not None
+        try:
+            with attributed_to(_source(node)), tentatively():
+                return self._convert(node, scope)
+        except Error as error:
+            refusal, cause = str(error), error.__cause__
+        except (IndexError, ValueError, ZeroDivisionError) as error:
+            # Converters take ranks and lengths on trust, and an invalid model trips them up.
+            types = ", ".join(str(scope[name].type) for name in node.input if isinstance(scope.get(name), Value))
+            refusal, cause = f"its attributes or its inputs ({types}) are not valid", error
+        if self.fallback is None:
+            raise Error(refusal) from cause
+        inputs = {name: scope[name] for name in _names_read(node) if name in scope and name not in node.output}
+        try:
+            scope.update(self.fallback.convert(node, _source(node), inputs))
+        except Error as error:
+            raise Error(f"{refusal}; nor can ONNX Runtime run it: {error}") from None
+
+    def _convert(self, node: onnx.NodeProto, scope: Scope) -> None:
+        if (converter := _converter(node, self.opset)) is None:
+            raise Error("the operator is not supported")
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
         inputs = [_find(scope, name) if name else None for name in node.input]
         while inputs and inputs[-1] is None and node.op_type != "Loop":
             inputs.pop()
@@ -145,7 +190,9 @@ class _Importer:
 def _find(scope: Scope, name: str) -> Value:
     if name not in scope:
         raise Error(f"'{name}' is not an input, an initializer or an earlier node's output")
-    return scope[name]
+    if not isinstance(value := scope[name], Value):
+        raise Error(f"'{name}' is of a type that is not supported")
+    return value
 
 
 def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Value | None], schema: Any) -> None:

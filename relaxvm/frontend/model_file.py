@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +39,30 @@ def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
     return model, folder
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
+@contextmanager
+def _reading(tensor: onnx.TensorProto) -> Iterator[None]:
     try:
-        dtype_of(tensor.data_type)
-        if external_data_helper.uses_external_data(tensor):
-            if folder is None:
-                raise Error("its data is in an external file; compile the model from its path")
-            # Reading fills in the tensor, so a copy keeps the model itself small.
-            tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
-        return np.asarray(numpy_helper.to_array(tensor, str(folder or "")))
+        yield
     except (Error, ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
         raise Error(f"cannot read the tensor '{tensor.name}': {error}") from None
+
+
+def with_data(tensor: onnx.TensorProto, folder: Path | None) -> onnx.TensorProto:
+    """One that is stored externally comes as a copy, which keeps the model itself small."""
+    if not external_data_helper.uses_external_data(tensor):
+        return tensor
+    with _reading(tensor):
+        if folder is None:
+            raise Error("its data is in an external file; compile the model from its path")
+        copy = onnx.TensorProto.FromString(tensor.SerializeToString())
+        external_data_helper.load_external_data_for_tensor(copy, str(folder))
+        copy.ClearField("data_location")
+        copy.ClearField("external_data")
+        return copy
+
+
+def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
+    whole = with_data(tensor, folder)
+    with _reading(tensor):
+        dtype_of(tensor.data_type)
+        return np.asarray(numpy_helper.to_array(whole))

@@ -45,6 +45,13 @@ def dtype_of(element_type: int) -> str:
     return dtypes.check("string" if name == "object" else name)
 
 
+def is_supported(element_type: int) -> bool:
+    try:
+        return bool(dtype_of(element_type))
+    except Error:
+        return False
+
+
 def fixed_ints(value: Value, what: str) -> list[int]:
     numbers = ops.read_dims(value)
     if not all(isinstance(number, int) for number in numbers):

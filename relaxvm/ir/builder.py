@@ -51,6 +51,14 @@ def collecting() -> Iterator[list[Node]]:
 
 
 @contextmanager
+def tentatively() -> Iterator[None]:
+    """Keeps the nodes that are emitted inside the block only if it raises nothing."""
+    with collecting() as nodes:
+        yield
+    _scope().nodes.extend(nodes)
+
+
+@contextmanager
 def attributed_to(*sources: Source) -> Iterator[None]:
     """Marks the nodes that are emitted inside the block as computing these nodes of the user's model."""
     scope = _scope()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -118,6 +119,16 @@ class Region:
         own = {*self.params, *(value for node in self.nodes for value in node.outputs)}
         used = [*(value for node in self.nodes for value in node.uses()), *self.results]
         return [value for value in dict.fromkeys(used) if value not in own]
+
+    def users(self) -> dict[Value, list[Node | None]]:
+        """The nodes of this region that use each value. None stands for the region's results."""
+        users: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.uses()):
+                users[value].append(node)
+        for value in self.results:
+            users[value].append(None)
+        return users
 
     def free_symbols(self) -> frozenset[Symbol]:
         used = symbols_in([value.type for value in self.results]).union(*(node.symbols() for node in self.nodes))

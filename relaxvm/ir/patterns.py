@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from relaxvm.errors import Error
 from relaxvm.ir import ops
 from relaxvm.ir.graph import Value
-from relaxvm.ir.primitive import Primitive
+from relaxvm.ir.primitive import PRIMITIVES, Primitive
 
 Bindings = dict["Pattern", Value]
 
@@ -17,6 +18,8 @@ _COMMUTATIVE = (ops.add.op, ops.multiply.op)
 
 class Pattern:
     """Matches any value. A pattern that occurs twice must match the same value both times."""
+
+    is_leaf = True
 
     def match(self, value: Value) -> Bindings | None:
         """The value that each part of this pattern stands for, or None."""
@@ -58,10 +61,15 @@ class Scalar(Pattern):
 
 
 class Match(Pattern):
-    """Matches a primitive with these operands, and with these values of the attributes named."""
+    """Matches a primitive, or the one of this name, with these operands and these values of the attributes named."""
 
-    def __init__(self, op: Primitive, *operands: Pattern | float, **attrs: Any) -> None:
-        self.op = op
+    is_leaf = False
+
+    def __init__(self, op: Primitive | str, *operands: Pattern | float, **attrs: Any) -> None:
+        if isinstance(op, str) and op not in PRIMITIVES:
+            raise Error(f"there is no primitive named '{op}'; there are {', '.join(sorted(PRIMITIVES))}")
+        self.op = PRIMITIVES[op] if isinstance(op, str) else op
+        self.name = self.op.name
         self.operands = [operand if isinstance(operand, Pattern) else Scalar(operand) for operand in operands]
         self.attrs = attrs
 
@@ -74,6 +82,10 @@ class Match(Pattern):
 
 
 class AnyOf(Pattern):
+    """Tries each choice in turn."""
+
+    is_leaf = False
+
     def __init__(self, *choices: Pattern) -> None:
         self.choices = choices
 

@@ -37,6 +37,13 @@ class Primitive:
     # The same over object arrays of dimensions, which is what makes shape arithmetic vanish.
     fold_dims: Callable[..., Any] | None = None
 
+    def __post_init__(self) -> None:
+        if self.kind is not Kind.VM:
+            PRIMITIVES[self.name] = self
+
+
+PRIMITIVES: dict[str, Primitive] = {}  # those that a kernel or a library can compute
+
 
 @dataclass(frozen=True)
 class Site:

@@ -20,6 +20,8 @@ def format_module(module: Module) -> str:
 def _format_attribute(name: str, value: Any) -> str:
     if isinstance(value, Condition):
         return f"{value.relation}({value.left}, {value.right})"
+    if isinstance(value, bytes):
+        return f"{name}=<{len(value)} bytes>"
     return f"{name}={value!r}" if isinstance(value, str) else f"{name}={value}"
 
 

@@ -7,7 +7,6 @@ joins the kernel that uses it, if that computes nothing twice. A reshape left ov
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 from relaxvm.errors import Source
@@ -57,12 +56,7 @@ class _Fusion:
     def __init__(self, region: Region) -> None:
         self.region = region
         self.positions = {node: position for position, node in enumerate(region.nodes)}
-        self.users: dict[Value, list[Node | None]] = defaultdict(list)  # None stands for the region's results
-        for node in region.nodes:
-            for value in dict.fromkeys(node.uses()):
-                self.users[value].append(node)
-        for value in region.results:
-            self.users[value].append(None)
+        self.users = region.users()
         self.access: dict[Node, _Access] = {}
 
     def run(self) -> None:

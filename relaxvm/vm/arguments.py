@@ -27,11 +27,23 @@ def in_order(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> list[Any
     raise Error("; ".join([*faults, _expected(specs)]))
 
 
-def as_arrays(specs: Sequence[TensorSpec], args: Sequence[Any]) -> list[np.ndarray]:
-    """Dense, aligned arrays of the right types. Shapes are checked by the bytecode."""
+def check_count(specs: Sequence[TensorSpec], args: Sequence[Any]) -> None:
     if len(args) != len(specs):
         fault = f"input '{specs[len(args)].name}' is missing" if len(args) < len(specs) else f"got {len(args)} inputs"
         raise Error(f"{fault}; {_expected(specs)}")
+
+
+def check_dtype(spec: TensorSpec, dtype: str) -> None:
+    if dtype != spec.dtype:
+        raise Error(
+            f"input '{spec.name}' has type {dtype}, but the model needs {spec.dtype}; "
+            f"convert it with .astype('{spec.dtype}')"
+        )
+
+
+def as_arrays(specs: Sequence[TensorSpec], args: Sequence[Any]) -> list[np.ndarray]:
+    """Dense, aligned arrays of the right types. Shapes are checked by the bytecode."""
+    check_count(specs, args)
     arrays = list(args)
     for position, spec in enumerate(specs):
         arg = arrays[position]
@@ -56,11 +68,7 @@ def _convert(spec: TensorSpec, arg: Any) -> np.ndarray:
             raise TypeError(f"expected an array, but got {type(arg).__name__}")
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise Error(f"input '{spec.name}' cannot be read: {error}") from None
-    if array.dtype.name != spec.dtype:
-        raise Error(
-            f"input '{spec.name}' has type {array.dtype.name}, but the model needs {spec.dtype}; "
-            f"convert it with .astype('{spec.dtype}')"
-        )
+    check_dtype(spec, array.dtype.name)
     return np.require(array, spec.dtype, ["C", "A"])
 
 

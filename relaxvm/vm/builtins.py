@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
+from relaxvm import dtypes
 from relaxvm.errors import Error, format_shape
+from relaxvm.vm.device import Device
 from relaxvm.vm.memory import Storage, Tensor
 
 PREFIX = "vm.builtin."
@@ -23,6 +23,8 @@ Shape = tuple[int, ...]
 
 
 class Machine(Protocol):
+    device: Device
+
     def allocate(self, size: int) -> Storage: ...
     def invoke(self, name: str, args: Sequence[Any]) -> tuple[Tensor, ...]: ...
 
@@ -83,15 +85,19 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return Tensor(tensor.storage, tensor.dtype, tuple(shape))
 
 
+def _fits(shape: Shape, expected: Sequence[int | str]) -> bool:
+    return len(shape) == len(expected) and all(
+        isinstance(want, str) or want == size for want, size in zip(expected, shape, strict=True)
+    )
+
+
 @builtin()
 def check_inputs(specs: Sequence[tuple[str, Sequence[int | str]]], *tensors: Tensor) -> None:
     """Checks each input against its `(name, shape)`; a string in a shape is the same size everywhere."""
     first_seen: dict[str, tuple[str, Shape, int]] = {}
     for (name, expected), tensor in zip(specs, tensors, strict=True):
         shape = tensor.shape
-        if len(shape) != len(expected) or any(
-            isinstance(want, int) and want != size for want, size in zip(expected, shape, strict=True)
-        ):
+        if not _fits(shape, expected):
             raise Error(f"input '{name}' has shape {format_shape(shape)}, but the model needs {format_shape(expected)}")
         for dim, size in zip(expected, shape, strict=True):
             if isinstance(dim, str):
@@ -101,6 +107,13 @@ def check_inputs(specs: Sequence[tuple[str, Sequence[int | str]]], *tensors: Ten
                         f"the inputs disagree on the dimension '{dim}': it is {other_size} in '{other}' "
                         f"{format_shape(other_shape)}, but {size} in '{name}' {format_shape(shape)}"
                     )
+
+
+@builtin()
+def check_result(tensor: Tensor, dtype: str, expected: Sequence[int | str]) -> None:
+    """Kernels trust the type that a library promised for its result."""
+    if tensor.dtype != dtype or not _fits(tensor.shape, expected):
+        raise Error(f"its result is {tensor}, but was expected to be {dtype}{format_shape(expected)}")
 
 
 _RELATIONS: dict[str, Callable[[int, int], bool]] = {
@@ -157,11 +170,11 @@ def stack(machine: Machine, items: list[Tensor], dtype: str, shape_if_none: Sequ
     for item in items:
         if item.shape != shape:
             raise Error(f"the loop collected values of shapes {format_shape(shape)} and {format_shape(item.shape)}")
-    size = len(items) * math.prod(shape) * np.dtype(dtype).itemsize
-    result = Tensor(machine.allocate(size), dtype, (len(items), *shape))
-    if items:
-        np.stack([item.numpy() for item in items], out=result.numpy())
-    return result
+    size = math.prod(shape) * dtypes.ITEM_SIZE[dtype]
+    storage = machine.allocate(len(items) * size)
+    for position, item in enumerate(items):
+        machine.device.copy(storage.address + position * size, item.storage.address, size)
+    return Tensor(storage, dtype, (len(items), *shape))
 
 
 @builtin(takes_machine=True, replayable=False)

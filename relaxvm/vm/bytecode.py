@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from relaxvm.errors import Source, format_shape
 
+OWN_KINDS = ("builtin", "function", "llvm", "cuda")
+
 
 class Register(NamedTuple):
     number: int
@@ -39,7 +41,7 @@ Operand = Register | Constant | Literal
 
 @dataclass(frozen=True)
 class Call:
-    kind: str  # "builtin", "function", or a kernel's backend
+    kind: str  # "builtin", "function", a generated kernel's "llvm" or "cuda", or the backend that it is offloaded to
     callee: str
     args: tuple[Operand, ...]
     result: Register | None = None
@@ -49,6 +51,15 @@ class Call:
     @property
     def is_kernel(self) -> bool:
         return self.kind not in ("builtin", "function")
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.kind not in OWN_KINDS
+
+    @property
+    def writes_output(self) -> bool:
+        """Whether it runs on the device and fills its last tensor. Any other call returns its result."""
+        return self.result is None and self.is_kernel
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from relaxvm.errors import Error
+from relaxvm.errors import Error, Source
 from relaxvm.vm.bytecode import Function, TensorSpec, disassemble
+
+CUDA_TRIPLE = "nvptx64-nvidia-cuda"
 
 
 class Platform(NamedTuple):
@@ -17,14 +20,33 @@ class Platform(NamedTuple):
 
     description: str
     triple: str
-    features: tuple[str, ...]
+    features: tuple[str, ...]  # of a CPU, or a GPU's architecture alone
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.triple == CUDA_TRIPLE
 
 
 class Kernel(NamedTuple):
-    """An object file that defines one kernel, under `symbol`."""
+    """An object file that defines one kernel, under `symbol`. A CUDA kernel's code is in the executable's images."""
 
     symbol: str
     code: bytes
+
+
+class Offload(NamedTuple):
+    """What a backend compiled a subgraph to."""
+
+    backend: str
+    spec: Any  # bytes, or any JSON value
+
+
+class Refusal(NamedTuple):
+    """Why a node that fitted one of a backend's patterns was not offloaded."""
+
+    node: Source
+    backend: str
+    reason: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +57,9 @@ class Executable:
     _functions: dict[str, Function]
     _kernels: dict[str, Kernel]
     _constants: list[np.ndarray]
+    _images: dict[str, bytes] = field(default_factory=dict)  # "cubin" and "ptx"
+    _offloads: dict[str, Offload] = field(default_factory=dict)
+    _refusals: list[Refusal] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -66,11 +91,13 @@ class Executable:
                 f"           {len(function.code)} instructions, {calls} kernel calls",
                 f"           {len(function.storages)} intermediate storages, of {fixed}{dynamic} bytes",
             ]
-        code_size = sum(len(kernel.code) for kernel in self._kernels.values())
+        code_size = sum(len(kernel.code) for kernel in self._kernels.values()) + sum(map(len, self._images.values()))
         lines += [
             f"Constants: {len(self._constants)}, of {sum(array.nbytes for array in self._constants)} bytes",
             f"Kernels:   {len(self._kernels)}, of {code_size} bytes",
         ]
+        for backend, count in Counter(offload.backend for offload in self._offloads.values()).items():
+            lines.append(f"Offloaded: {count} distinct subgraphs, to {backend}")
         return "\n".join(lines)
 
     def __repr__(self) -> str:

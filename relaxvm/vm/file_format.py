@@ -26,10 +26,10 @@ from relaxvm.vm.bytecode import (
     Ret,
     TensorSpec,
 )
-from relaxvm.vm.executable import Executable, Kernel, Platform
+from relaxvm.vm.executable import Executable, Kernel, Offload, Platform, Refusal
 
 MAGIC = b"\x89RVM\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
 
 # The magic, the version, the CRC-32 of all that follows, the manifest's size and the data's size.
 _HEADER = struct.Struct("<8sIIQQ")
@@ -58,6 +58,12 @@ def save(executable: Executable, path: files.PathLike) -> None:
             {"dtype": array.dtype.name, "shape": array.shape, **place(array.reshape(-1).view(np.uint8))}
             for array in executable._constants
         ],
+        "images": {kind: place(image) for kind, image in executable._images.items()},
+        "offloads": [
+            {"name": name, "backend": backend, **(place(spec) if isinstance(spec, bytes) else {"spec": spec})}
+            for name, (backend, spec) in executable._offloads.items()
+        ],
+        "refusals": executable._refusals,
     }
     text = json.dumps(manifest, separators=(",", ":")).encode()
     text += b" " * (-(_HEADER.size + len(text)) % memory.ALIGNMENT)
@@ -77,8 +83,8 @@ def load(path: str | os.PathLike[str]) -> Executable:
         if len(header) < _HEADER.size:
             raise Error(f"'{path}' is truncated: it has only {len(header)} bytes")
         _, version, checksum, manifest_size, data_size = _HEADER.unpack(header)
-        if version != VERSION:
-            raise Error(f"'{path}' has format version {version}, but this relaxvm reads version {VERSION}; upgrade it")
+        if not 1 <= version <= VERSION:
+            raise Error(f"'{path}' has format version {version}, but this relaxvm reads 1 to {VERSION}; upgrade it")
         expected, actual = _HEADER.size + manifest_size + data_size, os.fstat(file.fileno()).st_size
         if actual != expected:
             fault = "truncated" if actual < expected else "damaged"
@@ -91,9 +97,18 @@ def load(path: str | os.PathLike[str]) -> Executable:
         raise Error(f"'{path}' is damaged: its checksum does not match")
     data.flags.writeable = False
     try:
-        return _decode(json.loads(text), data)
-    except (ValueError, KeyError, TypeError) as error:
+        return _decode(_upgraded(json.loads(text), version), data)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Error(f"'{path}' is damaged: its manifest is malformed ({error!r})") from None
+
+
+def _upgraded(manifest: dict[str, Any], version: int) -> dict[str, Any]:
+    if version > 1:
+        return manifest
+    added = {"images": {}, "offloads": [], "refusals": []}
+    if added.keys() & manifest.keys():  # the checksum does not cover the version
+        raise ValueError("it is newer than its header says")
+    return manifest | added
 
 
 def _decode(manifest: dict[str, Any], data: np.ndarray) -> Executable:
@@ -106,6 +121,12 @@ def _decode(manifest: dict[str, Any], data: np.ndarray) -> Executable:
         {entry["name"]: _decode_function(entry) for entry in manifest["functions"]},
         {entry["name"]: Kernel(entry["symbol"], section(entry).tobytes()) for entry in manifest["kernels"]},
         [section(entry).view(entry["dtype"]).reshape(entry["shape"]) for entry in manifest["constants"]],
+        {kind: section(entry).tobytes() for kind, entry in manifest["images"].items()},
+        {
+            entry["name"]: Offload(entry["backend"], entry["spec"] if "spec" in entry else section(entry).tobytes())
+            for entry in manifest["offloads"]
+        },
+        [Refusal(Source(*node), backend, reason) for node, backend, reason in manifest["refusals"]],
     )
 
 

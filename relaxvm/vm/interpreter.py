@@ -5,40 +5,43 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from relaxvm.errors import Error
-from relaxvm.vm import memory
 from relaxvm.vm.builtins import BUILTINS
 from relaxvm.vm.bytecode import Call, Goto, If, Literal, Operand, Register
-from relaxvm.vm.executable import Executable
-from relaxvm.vm.launch import Batch, KernelCall, Launcher
+from relaxvm.vm.device import KernelCall
+from relaxvm.vm.launch import Batch
 from relaxvm.vm.memory import Storage, Tensor
+
+if TYPE_CHECKING:
+    from relaxvm.vm.context import Context
 
 # Stands in for each call: (the instruction, its arguments, a thunk that performs it) -> its result.
 Observer = Callable[[Call, list[Any], Callable[[], Any]], Any]
 
 
 class Interpreter:
-    def __init__(
-        self, executable: Executable, constants: Sequence[Tensor], launcher: Launcher, observer: Observer | None = None
-    ) -> None:
-        self.executable = executable
-        self.constants = constants
-        self.launcher = launcher
+    def __init__(self, context: Context, observer: Observer | None = None) -> None:
+        self.executable, self.device, self.libraries = context.executable, context.device, context.libraries
         self.observer = observer
 
     def allocate(self, size: int) -> Storage:
-        return Storage(size, memory.aligned_bytes(size))
+        return self.device.allocate(size)
 
     def prepare_kernel(self, call: KernelCall) -> Callable[[], None]:
-        self.launcher.reserve([call])
-        return Batch(self.launcher, [call], operator.attrgetter("address")).run
+        batch = Batch(self.device, self.libraries, [call], operator.attrgetter("address"))
+
+        def run_and_check() -> None:
+            batch.run()
+            self.device.finish()  # no branch may be taken on what a bad index gave
+
+        return run_and_check if call.call.lookups else batch.run
 
     def invoke(self, name: str, args: Sequence[Any]) -> tuple[Tensor, ...]:
         function = self.executable._function(name)
         registers: list[Any] = [*args, *[None] * (function.registers - len(args))]
-        constants = self.constants
+        constants = self.device.constants
 
         def read(operands: Sequence[Operand]) -> list[Any]:
             return [
@@ -67,8 +70,10 @@ class Interpreter:
 
     def _call(self, call: Call, args: list[Any]) -> Any:
         perform: Callable[[], Any]
-        if call.is_kernel:
+        if call.writes_output:
             perform = self.prepare_kernel(KernelCall.of(call, args))
+        elif call.is_offloaded:
+            perform = partial(self.libraries.evaluate, call, args)
         elif self.observer is None:
             return self._call_in_python(call, args)
         else:

@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from relaxvm.errors import Error
 from relaxvm.vm import arguments, native, profiler, timing
 from relaxvm.vm.builtins import BUILTINS
 from relaxvm.vm.bytecode import Call, Function
+from relaxvm.vm.context import Context
+from relaxvm.vm.cpu import Cpu
+from relaxvm.vm.device import HOST
 from relaxvm.vm.executable import Executable
 from relaxvm.vm.interpreter import Observer
 from relaxvm.vm.memory import Tensor
-from relaxvm.vm.replay import Context, is_replayable
 from relaxvm.vm.report import Report
 
 Instrument = Callable[[str, bool, tuple[Any, ...], Any], object]
@@ -24,27 +24,24 @@ Instrument = Callable[[str, bool, tuple[Any, ...], Any], object]
 class VirtualMachine:
     """Runs an executable's functions. Inputs are NumPy arrays or DLPack tensors; outputs belong to the caller."""
 
-    def __init__(self, exe: Executable, device: str | None = None, *, threads: int | None = None) -> None:
+    def __init__(
+        self, exe: Executable, device: str | None = None, *, threads: int | None = None, cuda_graph: bool = False
+    ) -> None:
         if not isinstance(exe, Executable):
             raise Error(f"expected an Executable from relaxvm.compile or relaxvm.load, but got {type(exe).__name__}")
-        if device not in (None, "cpu", profiler.DEVICE):
-            raise Error(f"the executable was compiled for the CPU, and cannot run on the device {device!r}")
-        self._threads = native.usable_cores() if threads is None else timing.check_count("threads", threads, 1)
-        if self._threads > native.MAX_THREADS:
+        count = native.usable_cores() if threads is None else timing.check_count("threads", threads, 1)
+        if count > native.MAX_THREADS:
             raise Error(f"threads must be at most {native.MAX_THREADS}, not {threads}")
         for function in exe._functions.values():
             for call in function.calls():
                 if call.kind == "builtin" and call.callee not in BUILTINS:
                     raise Error(f"the executable calls {call.callee}, which this relaxvm lacks; upgrade it")
         self._executable = exe
-        self._replayable = {name for name in exe._functions if is_replayable(exe, name)}
         self._observer: Observer | None = None
-        constants = [Tensor.of(array) for array in exe._constants]
-        library = native.Library(exe._platform, exe._kernels)
-        self._new_context = functools.partial(Context, exe, constants, library, self._threads)
+        self._new_context = (_gpu_contexts if exe._platform.is_cuda else _cpu_contexts)(exe, device, count, cuda_graph)
         self._idle_contexts = [self._new_context()]
 
-    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Calls `main` with inputs by name, and returns its outputs in order."""
         function = self._executable._function("main")
         return self._call(function, arguments.in_order(function.inputs, inputs))
@@ -62,10 +59,11 @@ class VirtualMachine:
     def profile(self, name: str, *args: Any, repeat: int = 10, warmup: int = 2) -> Report:
         """Times each call that the function makes: the median of `repeat` runs, after `warmup` more."""
         counts = timing.check_count("repeat", repeat, 1), timing.check_count("warmup", warmup, 0)
-        arrays = arguments.as_arrays(self._executable._function(name).inputs, args)
+        function = self._executable._function(name)
         context = self._take_context()
         try:
-            return profiler.profile(context, name, arrays, name in self._replayable, *counts)
+            with context.receiving(function, args) as inputs:
+                return profiler.profile(context, name, inputs, *counts)
         finally:
             self._idle_contexts.append(context)
 
@@ -94,22 +92,39 @@ class VirtualMachine:
         except IndexError:  # other threads are using them all
             return self._new_context()
 
-    def _call(self, function: Function, args: Sequence[Any]) -> list[np.ndarray]:
-        arrays = arguments.as_arrays(function.inputs, args)
+    def _call(self, function: Function, args: Sequence[Any]) -> list[Any]:
         context = self._take_context()
         try:
-            if self._observer is None and function.name in self._replayable:
-                return context.replay(function.name, arrays)
-            return context.interpret(function.name, arrays, self._observer)
+            return context.call(function, args, self._observer)
         finally:
             self._idle_contexts.append(context)
+
+
+def _cpu_contexts(exe: Executable, device: str | None, threads: int, cuda_graph: bool) -> Callable[[], Context]:
+    if device not in (None, "cpu", HOST):
+        raise Error(f"the executable was compiled for the CPU, and cannot run on the device {device!r}")
+    if cuda_graph:
+        raise Error("the executable was compiled for the CPU, so it cannot be run as a CUDA graph")
+    constants = [Tensor.of(array) for array in exe._constants]
+    library = native.Library(exe._platform, exe._kernels)
+    return lambda: Context(exe, Cpu(library, constants, threads))
+
+
+def _gpu_contexts(exe: Executable, device: str | None, threads: int, cuda_graph: bool) -> Callable[[], Context]:
+    """There is one, at which callers take turns."""
+    from relaxvm.vm.cuda.context import GpuContext
+
+    context = GpuContext(exe, device, threads, cuda_graph)
+    return lambda: context
 
 
 def _call_instrumented(callback: Instrument, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
     shown = _for_instrument(tuple(arg for arg in args if isinstance(arg, Tensor) or not call.is_kernel))
     callback(call.callee, True, shown, None)
     result = perform()
-    callback(call.callee, False, shown, shown[-1] if call.is_kernel else _for_instrument(result))
+    if call.writes_output:  # read again, because a GPU's tensors come as copies
+        shown = (*shown[:-1], _for_instrument(args[len(shown) - 1]))
+    callback(call.callee, False, shown, shown[-1] if call.writes_output else _for_instrument(result))
     return result
 
 

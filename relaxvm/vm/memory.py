@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from relaxvm import dtypes
 from relaxvm.errors import Error, format_shape
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -51,6 +53,10 @@ class Storage:
         self.buffer = buffer
         self.address = 0 if buffer is None else address_of(buffer)
 
+    def read(self, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+        assert self.buffer is not None, "a recorded tensor has no contents"
+        return as_array(self.buffer, dtype, shape)
+
 
 class Tensor(NamedTuple):
     """A dense, row-major view of the start of a storage."""
@@ -63,9 +69,13 @@ class Tensor(NamedTuple):
     def of(array: np.ndarray) -> Tensor:
         return Tensor(Storage(array.nbytes, array), array.dtype.name, array.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.ITEM_SIZE[self.dtype]
+
     def numpy(self) -> np.ndarray:
-        assert self.storage.buffer is not None, "a recorded tensor has no contents"
-        return as_array(self.storage.buffer, self.dtype, self.shape)
+        """A view of a tensor on the host, or a copy of one on a GPU."""
+        return self.storage.read(self.dtype, self.shape)
 
     def __str__(self) -> str:
         return self.dtype + format_shape(self.shape)

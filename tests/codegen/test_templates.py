@@ -1,23 +1,25 @@
-"""Each fast template against its primitive's naive definition, at seeded awkward sizes, on every instruction set."""
+"""Each fast template against its primitive's naive definition, at seeded awkward sizes, on every target."""
 
 import math
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from relaxvm import ir, pipeline
+from relaxvm.codegen.cuda.templates import tiles
 from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.templates import winograd
 from relaxvm.ir import ops
 from relaxvm.ir.builder import emit
-from tests.support import RUNNABLE_TARGETS, assert_close, module_of, naive, normal, run
+from tests.support import RUNNABLE_TARGETS, assert_close, both_devices, module_of, naive, normal, run
 
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 67]
 
 
-def check(draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32"):
+def check(target, draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32"):
     """`may_vary` names the axes of the first input that are made dynamic, each with these `odds`."""
     arrays = [
         (normal(*shape, seed=number) * (9 if "int" in dtype else 1)).astype(dtype)
@@ -26,8 +28,11 @@ def check(draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32"):
     first = [f"d{axis}" if axis in may_vary and draw.random() < odds else size for axis, size in enumerate(shapes[0])]
     module = module_of(body, (dtype, first), *arrays[1:])
     # A small cache makes these small products cut into blocks and slices as large ones do.
-    target = replace(parse_target(draw.choice(RUNNABLE_TARGETS)), l2_bytes=draw.choice([8 << 10, 64 << 10, 1 << 20]))
-    actual = run(pipeline.build(module, target), *arrays, threads=draw.choice([1, 2, 3]))
+    cpu = replace(parse_target(draw.choice(RUNNABLE_TARGETS)), l2_bytes=draw.choice([8 << 10, 64 << 10, 1 << 20]))
+    # So do few processors, for a GPU's tiles.
+    with mock.patch.object(tiles, "PROCESSORS", draw.choice([1, 1, 4, 128])):
+        executable = pipeline.build(module, parse_target(target) if target == "cuda" else cpu)
+    actual = run(executable, *arrays, threads=draw.choice([1, 2, 3]))
     assert_close(actual, run(naive(module), *arrays), atol=1e-4)
 
 
@@ -49,8 +54,9 @@ def with_epilogue(draw, y):
     return ir.transpose(y, (0, -1, *range(1, y.rank - 1))) if draw.random() < 0.3 else y
 
 
+@both_devices
 @pytest.mark.parametrize("seed", range(60))
-def test_convolution(seed):
+def test_convolution(seed, target):
     draw = random.Random(seed)
     rank, groups = draw.choice([1, 2, 2, 2, 2, 3]), draw.choice([1, 1, 1, 2, 3])
     image, window, options = geometry(draw, rank)
@@ -70,7 +76,7 @@ def test_convolution(seed):
     shape = [draw.choice([1, 1, 3]), *image]
     shape.insert(1 if is_channels_first else rank + 1, channels * groups)
     may_vary = {*range(rank + 2)} - {1 if is_channels_first else rank + 1}
-    check(draw, body, shape, weight.shape, may_vary=may_vary, dtype=dtype if has_constant_weights else "float32")
+    check(target, draw, body, shape, weight.shape, may_vary=may_vary, dtype=dtype if has_constant_weights else "float32")
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -81,7 +87,7 @@ def test_winograd_convolution(seed, monkeypatch):
     weight = normal(filters, 3, 3, channels) / math.sqrt(9 * channels)
     padding = [(draw.randrange(3), draw.randrange(3)) for _ in range(2)]
     shape = (draw.choice([1, 3]), draw.randint(3, 40), draw.randint(3, 40), channels)
-    check(draw, lambda x: with_epilogue(draw, ir.conv(x, weight, padding=padding)), shape, may_vary=range(3))
+    check("llvm", draw, lambda x: with_epilogue(draw, ir.conv(x, weight, padding=padding)), shape, may_vary=range(3))
 
 
 def test_packed_weights_still_mean_what_they_did(monkeypatch):
@@ -104,12 +110,14 @@ def test_only_winograd_lets_an_infinity_spoil_more_than_its_windows():
     assert (~np.isfinite(default)).sum() == 16 * 64
 
 
-def test_a_window_wider_than_a_typical_dynamic_image():
-    check(random.Random(1), lambda x: ir.conv(x, normal(3, 2, 300, 2) / 20), (1, 3, 304, 2), may_vary=[1, 2], odds=1)
+@both_devices
+def test_a_window_wider_than_a_typical_dynamic_image(target):
+    check(target, random.Random(1), lambda x: ir.conv(x, normal(3, 2, 300, 2) / 20), (1, 3, 304, 2), may_vary=[1, 2], odds=1)
 
 
+@both_devices
 @pytest.mark.parametrize("seed", range(30))
-def test_depthwise_convolution(seed):
+def test_depthwise_convolution(seed, target):
     draw = random.Random(seed)
     rank, channels = draw.choice([1, 2, 2, 2, 3]), draw.choice([*CHANNELS[1:], 130, 144])
     image, window, options = geometry(draw, rank)
@@ -118,21 +126,23 @@ def test_depthwise_convolution(seed):
     def body(x):
         return with_epilogue(draw, ir.conv(x, weight, groups=channels, **options))
 
-    check(draw, body, (2, *image, channels), may_vary=range(rank + 1))
+    check(target, draw, body, (2, *image, channels), may_vary=range(rank + 1))
 
 
+@both_devices
 @pytest.mark.parametrize("seed", range(30))
-def test_pooling(seed):
+def test_pooling(seed, target):
     draw = random.Random(seed)
     rank, method = draw.choice([1, 2, 2, 2, 3]), draw.choice(["max", "mean"])
     image, window, options = geometry(draw, rank)
     options |= {"ceil_mode": draw.random() < 0.4, "count_padding": draw.random() < 0.5}
     shape = (2, *image, draw.choice([*CHANNELS, 130]))
-    check(draw, lambda x: ir.pool(x, method, window, **options), shape, may_vary=range(rank + 2))
+    check(target, draw, lambda x: ir.pool(x, method, window, **options), shape, may_vary=range(rank + 2))
 
 
+@both_devices
 @pytest.mark.parametrize("seed", range(50))
-def test_matmul(seed):
+def test_matmul(seed, target):
     draw = random.Random(seed)
     rows, depth, columns = (draw.choice([*CHANNELS, 7, 100, 192, 257]) for _ in range(3))
     left_batch, right_batch = draw.choice([((), ()), ((3,), ()), ((2, 3), (3,)), ((2, 1), (2, 3)), ((), (2,))])
@@ -148,11 +158,12 @@ def test_matmul(seed):
         b = ir.constant(normal(*right) * 2, dtype) if is_constant else b
         return flipped(a, flips_left) @ flipped(b, flips_right) + 1
 
-    check(draw, body, left, right, may_vary=range(len(left)), dtype=dtype)
+    check(target, draw, body, left, right, may_vary=range(len(left)), dtype=dtype)
 
 
+@both_devices
 @pytest.mark.parametrize("seed", range(24))
-def test_attention(seed):
+def test_attention(seed, target):
     draw = random.Random(seed)
     heads = draw.choice([(), (3,), (2, 2)])
     queries, keys, depth, features = (draw.choice([*CHANNELS, 130]) for _ in range(4))
@@ -165,11 +176,12 @@ def test_attention(seed):
         return emit(ops.ATTENTION, query, key, value, *[mask] * (seed % 4 > 0), **attrs) + 1
 
     shapes = (*heads, queries, depth), (*heads, keys, depth), (*heads, keys, features), bias_shape
-    check(draw, body, *shapes, may_vary=[len(heads)], dtype=draw.choice(["float32"] * 4 + ["float64", "float16"]))
+    check(target, draw, body, *shapes, may_vary=[len(heads)], dtype=draw.choice(["float32"] * 4 + ["float64", "float16"]))
 
 
+@both_devices
 @pytest.mark.parametrize("seed", range(40))
-def test_softmax_normalization_and_reductions(seed):
+def test_softmax_normalization_and_reductions(seed, target):
     draw = random.Random(seed)
     shape = [draw.choice([1, 2, 3, 7, 16, 33]) for _ in range(draw.randrange(3))] + [draw.choice([*CHANNELS, 200])]
     axis = draw.choice([-1, -1, draw.randrange(len(shape))])
@@ -184,11 +196,12 @@ def test_softmax_normalization_and_reductions(seed):
         lambda x: ir.reduce_max(x - 9, axes),
         lambda x: ir.reduce_min(x + 9, axes),
     ][seed % 8]
-    check(draw, lambda x, bias: function(x + bias) * 0.5, shape, shape[-1:], may_vary=range(len(shape)))
+    check(target, draw, lambda x, bias: function(x + bias) * 0.5, shape, shape[-1:], may_vary=range(len(shape)))
 
 
+@both_devices
 @pytest.mark.parametrize("seed", range(40))
-def test_chains_of_movement(seed):
+def test_chains_of_movement(seed, target):
     draw = random.Random(seed)
     shape = [draw.choice([1, 2, 5, 16, 19, 35]) for _ in range(3)]
 
@@ -209,4 +222,4 @@ def test_chains_of_movement(seed):
         )()
 
     dtype = draw.choice(["float32", "float32", "int8", "int64", "float16"])
-    check(draw, lambda x: step(step(step(x))), shape, may_vary=range(3), dtype=dtype)
+    check(target, draw, lambda x: step(step(step(x))), shape, may_vary=range(3), dtype=dtype)

@@ -6,7 +6,7 @@ import pytest
 
 import relaxvm
 from relaxvm import Error, VirtualMachine, ir
-from relaxvm.vm import memory, replay
+from relaxvm.vm import context, memory
 from tests.support import assert_close, evaluate, module_of, normal, onnx_model
 
 TABLE, W = normal(50, 64), normal(64, 64)
@@ -114,7 +114,7 @@ def test_outputs_share_memory_with_nothing():
 
 
 def test_remembered_shapes_are_bounded(vm, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_PLANS", 4)
+    monkeypatch.setattr(context, "MAX_PLANS", 4)
     assert all(is_right(vm, inputs(1, length)) for length in [3, 40, 3, *range(20), 90, 3])
     assert len(vm._idle_contexts[0]._plans) <= 4
 

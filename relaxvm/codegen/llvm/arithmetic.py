@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 from llvmlite import ir
 
 from relaxvm import dtypes
+from relaxvm.codegen import expansions
 from relaxvm.codegen.llvm import approximations
 from relaxvm.codegen.llvm.values import Builder, LLVMValue, constant, register_type, widened, width_of
 from relaxvm.codegen.target import Target
-from relaxvm.ir import scalar
-from relaxvm.ir.scalar import Const, Expr, Op
+from relaxvm.ir.scalar import Expr, Op
 
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
 _FLOAT_INSTRUCTIONS = {
@@ -43,30 +41,9 @@ def expand(op: Op, target: Target) -> Expr | None:
     x = op.args[0]
     if op.dtype == "float32" and op.name in approximations.FLOAT32:
         return approximations.FLOAT32[op.name](x)
-    if op.name == "exp_up_to_zero":
-        return scalar.apply("exp", x)
-    if op.name == "larger":  # a maximum that need not keep NaNs
-        return scalar.where(x < op.args[1], op.args[1], x)
-    if op.name == "gelu":
-        return x * 0.5 * scalar.apply("erfc", x * -math.sqrt(0.5))
-    if op.name == "cast" and "float16" in (x.dtype, op.dtype):
-        if "float32" not in (x.dtype, op.dtype):
-            return scalar.cast(scalar.cast(x, "float32"), op.dtype)
-        if not target.converts_float16:
-            return approximations.widen_float16(x) if x.dtype == "float16" else approximations.narrow_float32(x)
-    if op.name == "cast" and op.dtype == "bool":
-        return scalar.apply("not", scalar.apply("equal", x, 0))
-    if op.name in ("maximum", "minimum"):
-        a, b = op.args[::-1] if isinstance(x, Const) else op.args
-        chosen = scalar.where(a < b if op.name == "maximum" else b < a, b, a)  # keeps a NaN in `a`
-        if op.dtype not in dtypes.FLOATS or (isinstance(b, Const) and not math.isnan(b.value)):
-            return chosen
-        return scalar.where(scalar.apply("equal", b, b), chosen, b)
-    if op.dtype in dtypes.INTEGERS and op.name == "fma":
-        return x * op.args[1] + op.args[2]
-    if op.dtype in dtypes.INTEGERS and op.name == "abs":
-        return scalar.where(x < 0, -x, x)
-    return None
+    if op.name == "cast" and {x.dtype, op.dtype} == {"float16", "float32"} and not target.converts_float16:
+        return approximations.widen_float16(x) if x.dtype == "float16" else approximations.narrow_float32(x)
+    return expansions.expand(op)
 
 
 def emit_op(builder: Builder, op: Op, operands: list[LLVMValue]) -> LLVMValue:

@@ -57,11 +57,6 @@ class Compiler:
         return str(self._machine.emit_assembly(module.clone()))
 
 
-def symbol_of(kernel: Kernel) -> str:
-    """Prefixed, so that a kernel named `exp` does not stand in for libm's."""
-    return f"relaxvm_{kernel.name}"
-
-
 def _define(module: Any, name: str, params: Sequence[LLVMType], linkage: str = "internal") -> tuple[Any, Builder]:
     function = ir.Function(module, ir.FunctionType(VOID, params), name)
     function.linkage = linkage
@@ -113,7 +108,7 @@ def _emit_job(module: Any, kernel: Kernel, body: Any) -> Any:
 
 def _emit_entry(module: Any, kernel: Kernel, job: Any) -> None:
     """void kernel(void **buffers, int64 *dims, void *workspace, Pool *pool, int64 *status)"""
-    function, builder = _define(module, symbol_of(kernel), [POINTER] * len(_FRAME), linkage="")
+    function, builder = _define(module, kernel.symbol, [POINTER] * len(_FRAME), linkage="")
     frame = builder.stack_slot(ir.ArrayType(POINTER, len(_FRAME)))
     for slot, argument in enumerate(function.args):
         builder.store(argument, builder.offset(frame, int64(slot), I64))

@@ -152,12 +152,8 @@ class Emitter:
     def _is_not_negative(self, margin: Dim) -> LLVMValue:
         for lane in self.indices.varying(dims.symbols_of([margin])):
             # A boundary that falls between whole vectors needs a branch, not a mask.
-            if isinstance(lane, Lane):
-                coarse = (
-                    (-margin - 1) // lane.width if dims.stride_of(margin, lane) == -1 else -(margin // lane.width) - 1
-                )
-                if lane not in dims.symbols_of([coarse]):
-                    return self.indices.compare("<", self.indices.value(coarse), int64(0))
+            if isinstance(lane, Lane) and (coarse := lane.same_in_every_lane(margin)) is not None:
+                margin = coarse
         return self.indices.compare(">=", self.indices.value(margin), int64(0))
 
     def _reduce(self, expr: Reduce) -> LLVMValue:

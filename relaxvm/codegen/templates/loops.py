@@ -23,21 +23,30 @@ def naive(k: KernelBuilder, workload: Workload) -> None:
         k.assign(*workload.element(index))
 
 
+class Merged:
+    """The output, with the neighbouring axes that every access treats as one merged. At least two remain."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._groups = _merge_axes(workload.result.shape, workload.element)
+        self.shape = tuple(dims.product(group) for group in self._groups)
+        *others, last = probe = [Symbol("i", size) for size in self.shape]
+        self.sample = self.element(probe)
+        # The axis along which the operands are adjacent, if that is not the last.
+        self.across = next((axis for axis, i in enumerate(others) if is_transposing(self.sample.value, i, last)), None)
+
+    def element(self, index: Iterable[Dim]) -> Element:
+        return self._workload.element(_expand(index, self._groups)[2:])
+
+
 def generic(k: KernelBuilder, workload: Workload) -> None:
     """Vectors along the output's last axis, in parallel blocks."""
-    groups = _merge_axes(workload.result.shape, workload.element)
-    shape = [dims.product(group) for group in groups]
-
-    def element(index: Iterable[Dim]) -> Element:
-        return workload.element(_expand(index, groups)[2:])
-
-    probe = [Symbol("i", size) for size in shape]
-    sample = element(probe)
+    merged = Merged(workload)
+    shape, across, element = list(merged.shape), merged.across, merged.element
     lanes = k.target.lanes(workload.result.dtype)
-    across = next((axis for axis, symbol in enumerate(probe[:-1]) if _is_transposing(sample, symbol, probe[-1])), None)
     row_axis = len(shape) - 2 if across is None else across
     rows, columns = shape.pop(row_axis), shape.pop()
-    cost = _operation_count(sample.value)
+    cost = _operation_count(merged.sample.value)
     budget = max(_CYCLES_PER_ITEM * lanes // dims.estimate(cost + 1), 1)
     if across is None:
         width = dims.round_up(budget, lanes)
@@ -71,7 +80,7 @@ def fill_plane(k: KernelBuilder, rows: Dim, columns: Dim, element: Plane, like: 
             for column in range(columns):
                 k.assign(*element(row, column))
         return
-    if _is_transposing(sample, row_probe, column_probe):
+    if is_transposing(sample.value, row_probe, column_probe):
         done_rows = rows // lanes * lanes
         for tile_row in k.range("i", rows // lanes):
             for tile_column in k.range("j", columns // lanes):
@@ -102,9 +111,9 @@ def _transpose_tile(k: KernelBuilder, element: Plane, top: Dim, left: Dim, size:
         k.assign(element(top + row, left + lane).destination, vector)
 
 
-def _is_transposing(sample: Element, row: Symbol, column: Symbol) -> bool:
+def is_transposing(sample: Expr, row: Symbol, column: Symbol) -> bool:
     """Whether more of the loads are adjacent down a column than along a row."""
-    parts = list(scalar.walk(sample.value))
+    parts = list(scalar.walk(sample))
     loads = [part for part in parts if isinstance(part, Load)]
     down, along = (sum(dims.stride_of(load.offset, symbol) == 1 for load in loads) for symbol in (row, column))
     return down > along and not any(isinstance(part, Reduce) for part in parts)

@@ -11,9 +11,10 @@ from relaxvm.codegen.templates.loops import fill_plane
 from relaxvm.codegen.templates.product import Block, Product, emit_product, is_in_memory
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element, Panels, Workload
-from relaxvm.ir import dims, scalar
+from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Node
+from relaxvm.ir.ops.linear import matmul_operands
 from relaxvm.ir.scalar import Expr
 
 
@@ -30,10 +31,7 @@ def matmul(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
     shape, panels = node.output.shape, workload.panels(node.inputs[1])
     # Batches that share one right operand are just more rows.
     split = 0 if len(b.shape) == 2 else len(shape) - 2
-
-    def element_of(operand: scalar.Reader, outer: Shape, *position: Dim) -> Expr:
-        return operand[scalar.broadcast_index(outer, shape[:-2], operand.shape[:-2]) + position]
-
+    left, right = matmul_operands(shape, a, b)
     emit_rows_product(
         k,
         workload,
@@ -41,8 +39,8 @@ def matmul(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
         shape[:split],
         shape[split:-1],
         a.shape[-1],
-        left=lambda index, step: element_of(a, index[:-1], index[-1], step),
-        right=lambda batch, step, column: element_of(b, batch, step, column) if batch else b[step, column],
+        left=lambda index, step: left(index[:-1], index[-1], step),
+        right=lambda batch, step, column: right(batch, step, column) if batch else b[step, column],
         panels=panels,
     )
 

@@ -1,6 +1,7 @@
 """The primitives (in capitals) and the operator functions that emit them."""
 
 from relaxvm.ir.ops.attention import ATTENTION as ATTENTION
+from relaxvm.ir.ops.calls import *
 from relaxvm.ir.ops.control import *
 from relaxvm.ir.ops.elementwise import *
 from relaxvm.ir.ops.indexing import *

@@ -24,7 +24,9 @@ def _infer(typing: Typing, *operands: TensorType, scale: float, nan_to_zero: boo
     for item in bias:
         for size, full in zip(item.shape, scores[len(scores) - item.rank :], strict=True):
             typing.broadcasts(size, full, "cannot broadcast the shapes {} and {}", scores, item.shape)
-    return TensorType(common_dtype("attention", operands, dtypes.FLOATS), (*query.shape[:-1], value.shape[-1]))
+    dtype = common_dtype("attention", operands[:3], dtypes.FLOATS)
+    common_dtype("attention's bias", [*bias] or [query], [dtype, dtypes.compute_type(dtype)])
+    return TensorType(dtype, (*query.shape[:-1], value.shape[-1]))
 
 
 def biased_score(dot: Expr, scale: float, bias: Sequence[Reader], index: Shape, shape: Shape) -> Expr:

@@ -198,14 +198,3 @@ def read_dims(x: Value) -> Shape:
 def resolve_shape(target: Value, old_shape: Shape, zero_copies: bool) -> Shape:
     """The shape that ONNX's Reshape makes of a target that is known only at run time."""
     return emit_node(RESOLVE_SHAPE, [target], old_shape=old_shape, zero_copies=zero_copies).defines
-
-
-def _infer_fused(typing: Typing, *rest: Any) -> list[Type]:
-    *inputs, body = rest
-    if inputs != [param.type for param in body.params]:
-        raise Error("a fused group's inputs do not match its parameters")
-    return [result.type for result in body.results]
-
-
-# One kernel call. The region captures nothing but scalar constants.
-FUSED = Primitive("fused", Kind.VM, _infer_fused)

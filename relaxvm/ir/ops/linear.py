@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.builder import as_value, emit
-from relaxvm.ir.dims import Shape
+from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node, Value
 from relaxvm.ir.ops.movement import squeeze, unsqueeze
 from relaxvm.ir.ops.reduction import COMBINERS
@@ -28,10 +29,19 @@ def _infer_matmul(typing: Typing, a: TensorType, b: TensorType) -> TensorType:
     return TensorType(common_dtype("matmul", [a, b], dtypes.NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
 
 
+def matmul_operands(shape: Shape, *operands: Reader) -> list[Callable[[Shape, Dim, Dim], Expr]]:
+    """For a result of this shape: each operand as a function of the result's batch, and its own row and column."""
+
+    def read(operand: Reader, batch: Shape, row: Dim, column: Dim) -> Expr:
+        return operand[*scalar.broadcast_index(batch, shape[:-2], operand.shape[:-2]), row, column]
+
+    return [partial(read, operand) for operand in operands]
+
+
 def _define_matmul(site: Site, a: Reader, b: Reader) -> Expr:
-    *batch, row, column = site.index
-    left, right = (scalar.broadcast_index(batch, site.type.shape[:-2], side.shape[:-2]) for side in (a, b))
-    return scalar.reduce("add", a.shape[-1:], lambda at: a[*left, row, *at] * b[*right, *at, column])
+    batch, (row, column) = site.index[:-2], site.index[-2:]
+    left, right = matmul_operands(site.type.shape, a, b)
+    return scalar.reduce("add", a.shape[-1:], lambda at: left(batch, row, at[0]) * right(batch, at[0], column))
 
 
 MATMUL = Primitive("matmul", Kind.ANCHOR, _infer_matmul, _define_matmul)

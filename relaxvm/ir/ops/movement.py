@@ -203,7 +203,12 @@ def _define_pad(site: Site, x: Reader, fill: Reader, *, pads: Pads, mode: str) -
     return x[index]
 
 
-PAD = Primitive("pad", Kind.MOVEMENT, _infer_pad, _define_pad)
+def _fold_pad(x: np.ndarray, fill: np.ndarray, *, pads: Any, mode: str) -> np.ndarray | None:
+    only_adds = mode == "constant" and x.ndim > 0 and all(size >= 0 for pair in pads for size in pair)
+    return np.pad(x, pads, constant_values=fill) if only_adds else None
+
+
+PAD = Primitive("pad", Kind.MOVEMENT, _infer_pad, _define_pad, _fold_pad)
 
 
 def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], mode: str = "constant", fill: Any = 0) -> Value:

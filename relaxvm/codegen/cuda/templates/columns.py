@@ -1,0 +1,87 @@
+"""Long sums for neighbouring outputs: a block's warps each take a part of the terms, and meet in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from relaxvm import dtypes
+from relaxvm.codegen.cuda.builder import WARP, GpuBuilder, power_of_two_above
+from relaxvm.codegen.cuda.templates.rows import combine_steps
+from relaxvm.codegen.workload import Workload
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.axes import permuted
+from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.graph import Node
+from relaxvm.ir.ops.linear import matmul_operands
+from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, reduced_index
+from relaxvm.ir.scalar import Expr
+
+_LONG = 32  # terms; fewer are summed by one thread
+_FEW_ROWS = 4
+_MAX_WARPS = 16
+
+
+def suits_reduction(node: Node) -> bool:
+    return dims.upper(dims.product(permuted(node.inputs[0].shape, node.attrs["axes"]))) >= _LONG
+
+
+def reduce(k: GpuBuilder, workload: Workload) -> None:
+    assert workload.anchor is not None
+    x = workload.operand(workload.anchor.inputs[0])
+    method, axes = workload.anchor.attrs["method"], workload.anchor.attrs["axes"]
+    extents = permuted(x.shape, axes)
+
+    def term(index: Shape, position: Dim) -> Expr:
+        return x[reduced_index(index, axes, dims.unflatten(position, extents))]
+
+    finish = partial(finish_reduction, method=method, extents=extents)
+    _emit(k, workload, COMBINERS[method], dims.product(extents), term, finish)
+
+
+def suits_matmul(node: Node) -> bool:
+    """With so few rows, tiles would be mostly padding, and too few to fill the GPU."""
+    return dims.upper(dims.product(node.output.shape[:-1])) <= _FEW_ROWS
+
+
+def matmul(k: GpuBuilder, workload: Workload) -> None:
+    assert workload.anchor is not None
+    left, right = matmul_operands(workload.anchor.output.shape, *map(workload.operand, workload.anchor.inputs))
+
+    def term(index: Shape, step: Dim) -> Expr:
+        return left(index[:-2], index[-2], step) * right(index[:-2], step, index[-1])
+
+    _emit(k, workload, "add", workload.anchor.inputs[0].shape[-1], term, lambda total: total)
+
+
+def _emit(
+    k: GpuBuilder,
+    workload: Workload,
+    combiner: str,
+    length: Dim,
+    term: Callable[[Shape, Dim], Expr],
+    finish: Callable[[Expr], Expr],
+) -> None:
+    assert workload.anchor is not None
+    output = workload.anchor.output
+    dtype, outputs = dtypes.compute_type(output.dtype), output.tensor.size
+    warps = power_of_two_above(length // 8, _MAX_WARPS, least=2) if isinstance(length, int) else _MAX_WARPS
+    identity = partial(scalar.identity, combiner, dtype)
+    parts = k.shared("parts", dtype, warps * WARP)
+    with k.launch([dims.ceildiv(outputs, WARP)], warps * WARP) as ((block,), thread):
+        warp, place = thread // WARP, thread % WARP
+        total = k.var("total", identity())
+        for number in k.below(block * WARP + place, outputs):
+            index = k.unflatten(number, output.shape)
+
+            def term_at(step: Dim, index: Shape = index) -> Expr:
+                position = step * warps + warp
+                return scalar.guard([length - 1 - position], partial(term, index, position), identity)
+
+            combine_steps(k, combiner, total, dims.ceildiv(length, warps), term_at)
+        k.assign(parts[thread], total)
+        k.barrier()
+        for _ in k.below(warp, 1):
+            for number in k.below(block * WARP + place, outputs):
+                whole = k.var("whole", scalar.reduce(combiner, [warps], lambda at: parts[at[0] * WARP + place]))
+                k.assign(*workload.finish(k.unflatten(number, output.shape), finish(whole)))

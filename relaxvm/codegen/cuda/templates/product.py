@@ -1,0 +1,100 @@
+"""Matrix multiplication and convolution, in tiles. A convolution's rows are its pixels, and are gathered as read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from relaxvm import dtypes
+from relaxvm.codegen.cuda.builder import THREADS, GpuBuilder
+from relaxvm.codegen.cuda.templates.tiles import Sums, choose_tile
+from relaxvm.codegen.workload import Workload
+from relaxvm.ir import dims, ops, scalar
+from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.graph import Node
+from relaxvm.ir.ops.linear import matmul_operands
+from relaxvm.ir.scalar import Const, Expr
+
+_LEAST_FILTERS = 8  # in a group; with fewer, a tile is mostly padding
+
+Operand = Callable[[Dim, Dim, Dim], Expr]  # of the batch, a row and a column
+
+
+def suits_conv(node: Node) -> bool:
+    return not ops.is_depthwise(node) and dims.upper(sizes(node)[-1]) >= _LEAST_FILTERS
+
+
+def sizes(node: Node) -> tuple[Dim, Dim, Dim]:
+    """Batches, rows and columns. Batches that share one right operand are just more rows."""
+    *outer, columns = node.output.shape
+    if node.op is ops.CONV:
+        return node.attrs["groups"], dims.product(outer), columns // node.attrs["groups"]
+    split = 0 if node.inputs[1].rank == 2 else len(outer) - 1
+    return dims.product(outer[:split]), dims.product(outer[split:]), columns
+
+
+def matmul(k: GpuBuilder, workload: Workload) -> None:
+    node = workload.anchor
+    assert node is not None
+    shape, split = node.output.shape, 0 if node.inputs[1].rank == 2 else node.output.rank - 2
+    left, right = matmul_operands(shape, *map(workload.operand, node.inputs))
+
+    def locate(batch: Dim, row: Dim, column: Dim) -> Shape:
+        return (*dims.unflatten(batch, shape[:split]), *dims.unflatten(row, shape[split:-1]), column)
+
+    def read_left(batch: Dim, row: Dim, step: Dim) -> Expr:
+        *outer, own_row, _ = locate(batch, row, 0)
+        return left(tuple(outer), own_row, step)
+
+    def read_right(batch: Dim, step: Dim, column: Dim) -> Expr:
+        return right(locate(batch, 0, 0)[:-2], step, column)
+
+    _emit(k, workload, node.inputs[0].shape[-1], read_left, read_right, locate)
+
+
+def conv(k: GpuBuilder, workload: Workload) -> None:
+    node = workload.anchor
+    assert node is not None
+    x, weight = map(workload.operand, node.inputs)
+    filters = sizes(node)[-1]
+
+    def locate(group: Dim, row: Dim, column: Dim) -> Shape:
+        return (*dims.unflatten(row, node.output.shape[:-1]), group * filters + column)
+
+    def read_image(group: Dim, row: Dim, step: Dim) -> Expr:
+        (image, *pixel, _), (*taps, channel) = locate(group, row, 0), dims.unflatten(step, weight.shape[1:])
+        source = [axis.source(*pair) for axis, *pair in zip(node.attrs["window"], pixel, taps, strict=True)]
+        element = partial(x.element, (image, *source, group * weight.shape[-1] + channel))
+        margins = scalar.margins_within(source, x.shape[1:-1])
+        return scalar.guard(margins, element, partial(Const, dtypes.compute_type(x.dtype), 0))
+
+    def read_weight(group: Dim, step: Dim, column: Dim) -> Expr:
+        return weight[group * filters + column, *dims.unflatten(step, weight.shape[1:])]
+
+    _emit(k, workload, dims.product(weight.shape[1:]), read_image, read_weight, locate)
+
+
+def _emit(
+    k: GpuBuilder,
+    workload: Workload,
+    depth: Dim,
+    left: Operand,
+    right: Operand,
+    locate: Callable[[Dim, Dim, Dim], Shape],
+) -> None:
+    assert workload.anchor is not None
+    dtype, (batches, rows, columns) = workload.anchor.output.dtype, sizes(workload.anchor)
+    tile = choose_tile(dtype, batches, rows, columns)
+    grid = batches, dims.ceildiv(rows, tile.rows), dims.ceildiv(columns, tile.columns)
+    with k.launch(grid, THREADS) as ((batch, down, across), thread):
+        top, first = down * tile.rows, across * tile.columns
+        sums = Sums(k, dtype, tile, thread)
+        sums.accumulate(
+            lambda row, step: left(batch, top + row, step),
+            lambda step, column: right(batch, step, first + column),
+            rows - top,
+            columns - first,
+            depth,
+        )
+        for _, row, column, total in sums.inside(top, first, rows, columns):
+            k.assign(*workload.finish(locate(batch, row, column), total))

@@ -1,0 +1,1 @@
+"""NVIDIA cuBLASLt: matrix multiplication with its bias and ReLU."""

@@ -1,0 +1,1 @@
+"""NVIDIA cuDNN: convolution with its bias, residual addition and ReLU."""

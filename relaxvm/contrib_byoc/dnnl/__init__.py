@@ -1,0 +1,1 @@
+"""Intel oneDNN: convolution and matrix multiplication on the CPU."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime, for the nodes that relaxvm cannot compile."""

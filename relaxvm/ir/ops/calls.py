@@ -1,0 +1,37 @@
+"""Nodes that stand for one call: of a generated kernel, or of a library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from relaxvm.errors import Error
+from relaxvm.ir.dims import Dim
+from relaxvm.ir.primitive import Kind, Primitive, Typing
+from relaxvm.ir.types import TensorType, Type
+
+Promise = tuple[str, Sequence["Dim | None"]]  # a dtype, and a shape with None for each size that is unknown
+
+
+def _infer_fused(typing: Typing, *rest: Any) -> list[Type]:
+    *inputs, body = rest
+    if inputs != [param.type for param in body.params]:
+        raise Error("a fused group's inputs do not match its parameters")
+    return [result.type for result in body.results]
+
+
+def _infer_foreign(typing: Typing, *inputs: Type, results: Sequence[Promise], **attrs: Any) -> list[Type]:
+    return [
+        TensorType(dtype, tuple(typing.fresh("size") if size is None else size for size in shape))
+        for dtype, shape in results
+    ]
+
+
+# The region captures nothing but scalar constants.
+FUSED = Primitive("fused", Kind.VM, _infer_fused)
+# A backend computes a subgraph, which it compiled to `spec`.
+OFFLOADED = Primitive("offloaded", Kind.VM, lambda typing, *inputs, backend, spec, name, type: type)
+# A backend computes an operator that the IR cannot express, and allocates the results itself.
+FOREIGN = Primitive("foreign", Kind.VM, _infer_foreign)
+
+KERNELS = (FUSED, OFFLOADED)  # each fills one tensor that the VM allocates

@@ -1,0 +1,57 @@
+"""What a backend declares, and what the partitioner shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relaxvm.ir.graph import Node, Value
+from relaxvm.ir.patterns import Bindings, Match, Pattern
+
+
+class Found:
+    """One match of a rule's pattern. `found[part]` is the value that a part of the pattern stands for."""
+
+    def __init__(self, name: str, result: Value, bindings: Bindings) -> None:
+        self.name, self.result, self._bindings = name, result, bindings
+
+    def __getitem__(self, part: Pattern) -> Value:
+        return self._bindings[part]
+
+    def __contains__(self, part: Pattern) -> bool:
+        return part in self._bindings
+
+    def attributes(self, part: Match) -> Mapping[str, Any]:
+        node = self[part].node
+        assert node is not None
+        return dict(node.attrs)
+
+    def _members(self) -> set[Node]:
+        return {value.node for part, value in self._bindings.items() if isinstance(part, Match) and value.node}
+
+    def _inputs(self) -> list[Value]:
+        return [value for part, value in self._bindings.items() if part.is_leaf]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`check` returns why a match cannot be offloaded, or None if it can."""
+
+    name: str
+    pattern: Pattern
+    check: Callable[[Found], str | None] = lambda found: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """The compile-time half of a library.
+
+    `compile` takes a subgraph's matches in program order; the last one's result is the subgraph's. It returns
+    what the runtime needs to know, as bytes or JSON, and the values to pass it. It may make those with `relaxvm.ir`.
+    """
+
+    device: str  # "cpu" or "cuda"
+    rules: Sequence[Rule]  # in order of priority
+    compile: Callable[[Sequence[Found]], tuple[Any, Sequence[Value]]]
+    merges: bool = False  # whether neighbouring matches become one call

@@ -1,0 +1,101 @@
+"""A call on a GPU: arguments in, the work queued, one wait, and results out."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from relaxvm.errors import Error
+from relaxvm.vm import arguments
+from relaxvm.vm.bytecode import Function, TensorSpec
+from relaxvm.vm.context import Context
+from relaxvm.vm.cuda import dlpack, driver
+from relaxvm.vm.cuda.device import Cuda
+from relaxvm.vm.cuda.graph import GraphPlan
+from relaxvm.vm.cuda.memory import LEAST_ALIGNMENT
+from relaxvm.vm.executable import Executable
+from relaxvm.vm.interpreter import Observer
+from relaxvm.vm.memory import Tensor
+from relaxvm.vm.replay import Plan, Recording
+
+
+class GpuContext(Context):
+    device: Cuda
+
+    def __init__(self, executable: Executable, device: str | None, threads: int, uses_graphs: bool) -> None:
+        named = re.fullmatch(r"cuda(?::?([0-9]+))?", "cuda" if device is None else str(device))
+        if not named:
+            raise Error(f"the executable was compiled for CUDA, and cannot run on the device {device!r}")
+        gpu = driver.gpu(int(named[1] or 0))
+        with gpu.current():
+            super().__init__(executable, Cuda(executable, gpu, threads))
+        self._uses_graphs = uses_graphs
+        self._turn = threading.RLock()
+
+    def call(self, function: Function, args: Sequence[Any], observer: Observer | None) -> list[Any]:
+        name, stays_on_gpu = function.name, any(map(dlpack.is_on_gpu, args))
+        if self._uses_graphs and name not in self.replayable:
+            raise Error(f"'{name}' cannot be a CUDA graph: it has a branch, a loop or a size that comes from data")
+        with self.receiving(function, args) as inputs:
+            results: Sequence[Tensor]
+            if observer or name not in self.replayable:
+                results = self.interpret(name, inputs, observer)
+            elif isinstance(plan := self.plan(name, inputs), GraphPlan):
+                results = plan.run(inputs)
+            elif stays_on_gpu:
+                arrays, results = self._new_cupy_arrays(plan.outputs)
+                _run(plan, [*inputs, *results])
+                return arrays
+            else:
+                results = [item._replace(storage=self.device.allocate(item.nbytes)) for item in plan.outputs]
+                _run(plan, [*inputs, *results])
+            if not stays_on_gpu:
+                return [result.numpy() for result in results]
+            arrays, copies = self._new_cupy_arrays(results)
+            for copy, result in zip(copies, results, strict=True):
+                self.device.copy(copy.storage.address, result.storage.address, result.nbytes)
+            return arrays
+
+    @contextmanager
+    def receiving(self, function: Function, args: Sequence[Any]) -> Iterator[list[Tensor]]:
+        """However the block ends, nothing is still reading or writing the caller's arrays after it."""
+        arguments.check_count(function.inputs, args)
+        with self._turn, self.device.gpu.current():
+            try:
+                yield [self._receive(*pair) for pair in zip(function.inputs, args, strict=True)]
+            finally:
+                self.device.finish()
+
+    def _receive(self, spec: TensorSpec, arg: Any) -> Tensor:
+        if not dlpack.is_on_gpu(arg):
+            return self.device.upload(*arguments.as_arrays([spec], [arg]))
+        try:
+            tensor = dlpack.borrow(arg, self.device.queue)
+        except Error as error:
+            raise Error(f"input '{spec.name}' cannot be read: {error}") from None
+        arguments.check_dtype(spec, tensor.dtype)
+        if tensor.storage.address % LEAST_ALIGNMENT == 0:
+            return tensor
+        aligned = self.device.allocate(tensor.nbytes)
+        self.device.copy(aligned.address, tensor.storage.address, tensor.nbytes)
+        return tensor._replace(storage=aligned)
+
+    def _new_cupy_arrays(self, like: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
+        """CuPy allocates them, because only it knows when its own queued work has finished with freed memory."""
+        cupy = driver.import_optional("cupy")
+        try:
+            arrays = [cupy.empty(tensor.shape, tensor.dtype) for tensor in like]
+        except (MemoryError, RuntimeError, ValueError) as error:
+            raise Error(f"CuPy cannot allocate the outputs: {error}") from None
+        return arrays, [dlpack.borrow(array, self.device.queue) for array in arrays]
+
+    def _new_plan(self, recording: Recording) -> Plan:
+        return GraphPlan(self, self.device, recording) if self._uses_graphs else super()._new_plan(recording)
+
+
+def _run(plan: Plan, inputs_and_outputs: Sequence[Tensor]) -> None:
+    plan.bind(tensor.storage.address for tensor in inputs_and_outputs)
+    plan.batch.run()

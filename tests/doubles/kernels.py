@@ -1,0 +1,105 @@
+"""Runs generated CUDA C on the CPU. NVRTC compiles it first, and its image is how the driver's double finds it."""
+
+import ctypes
+import hashlib
+import os
+import re
+import struct
+import subprocess
+from ctypes import c_int, c_long, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.doubles.memory import IS_SANITIZED
+
+_HERE = Path(__file__).parent
+_KERNEL = re.compile(r"__launch_bounds__\((\d+)\) (\w+)\(([^)]*)\)")
+_INLINE_PTX = re.compile(r'asm\("([\w.]+) [^"]*" : "=\w"\((\w+)\) : (.*)\);')
+_SANITIZERS = (
+    *("-fsanitize=address,undefined,float-cast-overflow", "-fsanitize-sections=shared_memory"),
+    "-fno-sanitize-recover=all",
+)
+
+
+class Kernel(NamedTuple):
+    entry: int
+    max_threads: int
+    parameters: list[str]  # their types
+    shared_memory: tuple[int, int]
+
+
+def _build(compiler, output, *arguments, source=None):
+    if not output.exists():
+        partial = output.with_suffix(f".{os.getpid()}")
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        command = [compiler, "-shared", "-fPIC", "-pipe", "-o", partial, *arguments]
+        subprocess.run(command, input=source, text=True, check=True, env=environment)
+        partial.replace(output)
+    return output
+
+
+def _as_call(ptx):
+    operands = re.findall(r"\((\w+)\)", ptx[3])
+    return f"{ptx[2]} = {ptx[1].replace('.', '_')}({', '.join(operands)});"
+
+
+def _image_at(address):
+    if ctypes.string_at(address, 4) != b"\x7fELF":
+        return ctypes.string_at(address) + b"\0"
+    programs, sections, _, _, *sizes = struct.unpack("<QQI5H", ctypes.string_at(address + 32, 30))
+    return ctypes.string_at(address, max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]))
+
+
+class Emulator:
+    def __init__(self, folder):
+        self.folder, self.is_backwards = folder, False
+        options = "-O2", "-fcf-protection=none", "-Wl,-soname,libcuda.so.1", _HERE / "gpu.c", "-lm"
+        self.native = ctypes.CDLL(_build("gcc", folder / "libcuda.so.1", *options), ctypes.RTLD_GLOBAL)
+        self.native.run_grid.argtypes = [c_void_p, c_void_p, c_long, c_int, c_int, c_void_p, c_long]
+
+    def _source_path(self, image):
+        return self.folder / f"{hashlib.sha256(image).hexdigest()}.cu"
+
+    def remembering(self, compile_source):
+        def compile_and_remember(source, target):
+            program = compile_source(source, target)
+            for image in (program.cubin, program.ptx):
+                self._source_path(_image_at(ctypes.cast(image, c_void_p).value)).write_text(source)
+            return program
+
+        return compile_and_remember
+
+    def load(self, image_address):
+        """Whether the image is PTX, and its kernels by name."""
+        image = _image_at(image_address)
+        path = self._source_path(image)
+        source = _INLINE_PTX.sub(_as_call, path.read_text())
+        signatures = {
+            name: (int(threads), [parameter.split()[:-1] for parameter in parameters.split(",")])
+            for threads, name, parameters in _KERNEL.findall(source)
+        }
+        for name, (_, types) in signatures.items():
+            arguments = ", ".join(f"({' '.join(type)})words[{number}]" for number, type in enumerate(types))
+            source += f'\nextern "C" void launch_{name}(long* words) {{ {name}({arguments}); }}'
+        options = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
+        options += _SANITIZERS if IS_SANITIZED else ["-nostdlib", "-fno-stack-protector"]
+        options += ["-O1", "-march=native"] if "fma" in source and not IS_SANITIZED else []
+        options += ["-include", _HERE / "cuda_on_cpu.h", "-xc++", "-"]
+        library = ctypes.CDLL(_build("g++", path.with_suffix(f".{IS_SANITIZED:d}.so"), *options, source=source))
+        start, stop = (c_void_p * 2).in_dll(library, "shared_memory_bounds")
+        return image[:4] != b"\x7fELF", {
+            name: Kernel(
+                ctypes.cast(library[f"launch_{name}"], c_void_p).value,
+                threads,
+                [" ".join(type) for type in types],
+                (start, stop - start),
+            )
+            for name, (threads, types) in signatures.items()
+        }
+
+    def run(self, kernel, words, blocks, threads):
+        arguments = (c_long * len(words))(*words)
+        is_sound = self.native.run_grid(
+            kernel.entry, arguments, blocks, threads, self.is_backwards, *kernel.shared_memory
+        )
+        assert is_sound, "a block's threads wait in different places"

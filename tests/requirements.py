@@ -1,0 +1,53 @@
+"""What some tests need beyond the `dev` extra. Without it they skip, but under RELAXVM_TEST_REQUIRE_ALL they fail."""
+
+import os
+import platform
+import shutil
+from importlib import metadata
+
+import pytest
+
+from relaxvm import Error
+from relaxvm.contrib_byoc.dnnl import binding
+from relaxvm.vm.cuda import driver
+
+
+def _missing(reason):
+    (pytest.fail if os.environ.get("RELAXVM_TEST_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+def _needs(what, load):
+    try:
+        load()
+    except Error as error:
+        _missing(f"needs {what}, which `make dev-libraries` installs ({error})")
+
+
+def cuda():
+    _needs("NVRTC, cuBLASLt and cuDNN", lambda: (driver.import_optional("cuda.bindings"), driver.load_library("cudnn")))
+
+
+def onednn():
+    if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
+        return _needs("oneDNN", binding.library)
+    try:
+        binding.library()
+    except Error:
+        pytest.skip("needs a system oneDNN 3, because Intel's wheel is for x86-64 Linux")
+
+
+def compilers():
+    if not (shutil.which("gcc") and shutil.which("g++")):
+        _missing("needs gcc and g++")
+
+
+def include_folders(*headers):
+    """Where the installed wheels keep these headers."""
+    files = [file for distribution in metadata.distributions() for file in distribution.files or ()]
+    folders = []
+    for header in headers:
+        paths = [str(file.locate()) for file in files if file.match(f"include/{header}")]
+        if not paths:
+            _missing(f"needs the header {header}, which `make dev-libraries` installs")
+        folders.append(paths[0].removesuffix(header))
+    return folders
