@@ -3,13 +3,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint benchmark install-check clean
+.PHONY: demo test lint benchmark install-check dev-libraries gpu-check gpu-test gpu-sanitize gpu-benchmark clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -rs
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -22,6 +22,29 @@ benchmark: $(READY)
 
 install-check: $(READY)
 	bash .ci/install-check $(BIN)/python
+
+# NVIDIA's libraries and oneDNN, about 2 GB. Without them the tests that need them skip.
+dev-libraries: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[dev-libraries]'
+
+# These use $(PYTHON) as it is, and no network. It needs relaxvm's extra cuda12 or cuda13, pytest, onnxruntime and torch.
+GPU_TESTS := RELAXVM_TEST_GPU=1 $(PYTHON) -m pytest -q -m gpu
+SANITIZED := tests/cuda/test_kernels.py -k every_template
+
+gpu-check: gpu-test gpu-sanitize gpu-benchmark
+
+gpu-test:
+	$(PYTHON) -m relaxvm doctor
+	$(GPU_TESTS) $(if $(shell $(PYTHON) -c 'import xdist' 2>&1),,-n auto --maxprocesses 8)
+
+gpu-sanitize:
+	@command -v compute-sanitizer || { echo "skipping compute-sanitizer, which is not installed"; exit 0; }; \
+	for tool in memcheck racecheck synccheck; do \
+		compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 env $(GPU_TESTS) $(SANITIZED) || exit 1; \
+	done
+
+gpu-benchmark:
+	$(PYTHON) -m benchmarks.gpu
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -12,6 +12,8 @@ import onnx
 import relaxvm
 from benchmarks import models
 from benchmarks.compare import compare, workers
+from benchmarks.tables import print_heading, print_row
+from relaxvm.contrib_byoc.dnnl import binding as dnnl
 
 TOLERANCE = 1e-4
 ONE_OPERATOR = '<ir_version: 8, opset_import: ["" : 17]> one (float[1, 16] x) => (float[1, 16] y) { y = Relu(x) }'
@@ -32,20 +34,20 @@ def inputs_for(executable: relaxvm.Executable, batch: int, length: int) -> dict[
     return {spec.name: tokens.get(spec.name, models.images(batch)["data"]) for spec in executable.inputs}
 
 
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_heading(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row("---", *["--:"] * (len(cells) - 1))
+def has_onednn() -> bool:
+    try:
+        return bool(dnnl.version())
+    except relaxvm.Error as error:
+        print(f"leaving out oneDNN: {error}", file=sys.stderr)
+        return False
 
 
 def main(saved: Path) -> int:
     options = parse_arguments()
     costs, worst_error = [], 0.0
-    print_heading("Model", "Threads", "relaxvm (ms)", "ONNX Runtime (ms)", "Speed-up", "Relative error")
+    offloaded = [saved.with_stem("dnnl")] * has_onednn()
+    speeds = ["relaxvm (ms)", "ONNX Runtime (ms)", "Speed-up", *["With oneDNN (ms)"] * len(offloaded)]
+    print_heading("Model", "Threads", *speeds, "Relative error")
     for name in options.models or models.MODELS:
         try:
             model = models.MODELS[name]() if name in models.MODELS else Path(name)
@@ -56,16 +58,17 @@ def main(saved: Path) -> int:
         executable = relaxvm.compile(model)
         compile_seconds = time.perf_counter() - start
         executable.save(saved)
+        for path in offloaded:
+            relaxvm.compile(model, offload=["dnnl"]).save(path)
         inputs = inputs_for(executable, options.batch, options.length)
         for threads in options.threads:
-            ours, theirs, error = compare(saved, model, inputs, threads, options.rounds)
-            print_row(
-                model.stem if name not in models.MODELS else name, threads, *_speeds(ours, theirs, 1e3), f"{error:.0e}"
-            )
+            (ours, *others), theirs, error = compare([saved, *offloaded], model, inputs, threads, options.rounds)
+            cells = *_speeds(ours, theirs, 1e3), *(f"{seconds * 1e3:.2f}" for seconds in others)
+            print_row(Path(name).stem, threads, *cells, f"{error:.0e}")
             worst_error = np.maximum(worst_error, error)
         starts = []
         for _ in range(3):
-            with workers(saved, model, inputs, options.threads[-1]) as pair:
+            with workers([saved], model, inputs, options.threads[-1]) as pair:
                 starts.append(
                     [*(worker.startup_seconds for worker in pair), *(worker.peak_megabytes for worker in pair)]
                 )
@@ -84,7 +87,7 @@ def main(saved: Path) -> int:
     model = saved.with_name("one.onnx")
     onnx.save(onnx.parser.parse_model(ONE_OPERATOR), model)
     relaxvm.compile(model).save(saved)
-    ours, theirs, _ = compare(saved, model, {"x": np.ones((1, 16), np.float32)}, 1, options.rounds, seconds=0.1)
+    (ours,), theirs, _ = compare([saved], model, {"x": np.ones((1, 16), np.float32)}, 1, options.rounds, seconds=0.1)
     print_heading("Model", "relaxvm (µs)", "ONNX Runtime (µs)", "Speed-up")
     print_row("one operator", *_speeds(ours, theirs, 1e6))
     if not worst_error < TOLERANCE:

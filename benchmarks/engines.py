@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-ENGINES = ("relaxvm", "onnxruntime")
 _SETTLE_SECONDS = 0.2  # for the other engine's threads to stop spinning
 
 
@@ -38,7 +37,7 @@ class Worker:
     """An engine's process, once it has given its first result."""
 
     def __init__(self, engine: str, model: Path, inputs: Path, threads: int) -> None:
-        result = inputs.with_name(f"{engine}.npy")
+        result = inputs.with_name(f"{model.name}.npy")
         command = [sys.executable, "-m", "benchmarks.engines", engine, model, inputs, result, str(threads)]
         start = time.perf_counter()
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -15,8 +15,8 @@ FOLDER = Path("build", "models")
 class Network:
     """An image network whose parameters are named as in timm. Any that `weights` lacks are seeded."""
 
-    def __init__(self, weights: Mapping[str, np.ndarray] | None = None) -> None:
-        self.weights = weights
+    def __init__(self, weights: Mapping[str, np.ndarray] | None = None, side: int = 224) -> None:
+        self.weights, self.side = weights, side
         self.random = np.random.default_rng(0)
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
@@ -59,7 +59,7 @@ class Network:
         return self.finish("logits", ["batch", 1000])
 
     def finish(self, output: str, shape: list[int | str]) -> onnx.ModelProto:
-        data = helper.make_tensor_value_info("data", TensorProto.FLOAT, ["batch", 3, 224, 224])
+        data = helper.make_tensor_value_info("data", TensorProto.FLOAT, ["batch", 3, self.side, self.side])
         result = helper.make_tensor_value_info(output, TensorProto.FLOAT, shape)
         graph = helper.make_graph(self.nodes, "network", [data], [result], self.initializers)
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
@@ -74,8 +74,8 @@ def stem() -> onnx.ModelProto:
     return net.finish(_stem(net), ["batch", 64, 112, 112])
 
 
-def resnet(depth: int, weights: Mapping[str, np.ndarray] | None = None) -> onnx.ModelProto:
-    net = Network(weights)
+def resnet(depth: int, weights: Mapping[str, np.ndarray] | None = None, side: int = 224) -> onnx.ModelProto:
+    net = Network(weights, side)
     x = net.node("MaxPool", "maxpool", _stem(net), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for stage, blocks in enumerate({18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}[depth]):
         for block in range(blocks):

@@ -187,9 +187,7 @@ def _compile_for_gpu(
     kernels: Sequence[tir.Kernel], target: CudaTarget, write: Callable[..., None], report: Progress
 ) -> dict[str, bytes]:
     report("nvrtc", 0, 1)
-    source = cuda_compiler.source_of(kernels)
-    write("kernels.cu", lambda: source)
-    program = cuda_compiler.compile_source(source, target)
+    program = cuda_compiler.compile_kernels(kernels, target, lambda source: write("kernels.cu", lambda: source))
     write("kernels.ptx", program.ptx.rstrip(b"\0").decode)
     write("nvrtc.log", lambda: program.log)
     return {"cubin": program.cubin, "ptx": program.ptx}

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from relaxvm.vm import memory
+from relaxvm.vm.cuda import memory as gpu_memory
 from tests import doubles, requirements
 from tests.doubles.memory import fenced_bytes
 from tests.support import ON_A_GPU
@@ -14,6 +15,7 @@ os.environ["RELAXVM_VERIFY"] = "1"
 def hostile_memory(monkeypatch):
     """Every buffer starts as NaNs, and reading or writing past its end kills the process."""
     monkeypatch.setattr(memory, "aligned_bytes", fenced_bytes)
+    monkeypatch.setattr(gpu_memory, "block_size_for", lambda size: size)
 
 
 @pytest.fixture(scope="session")

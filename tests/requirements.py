@@ -11,6 +11,8 @@ from relaxvm import Error
 from relaxvm.contrib_byoc.dnnl import binding
 from relaxvm.vm.cuda import driver
 
+_load_library = driver.load_library  # the doubles replace it
+
 
 def _missing(reason):
     (pytest.fail if os.environ.get("RELAXVM_TEST_REQUIRE_ALL") else pytest.skip)(reason)
@@ -24,7 +26,7 @@ def _needs(what, load):
 
 
 def cuda():
-    _needs("NVRTC, cuBLASLt and cuDNN", lambda: (driver.import_optional("cuda.bindings"), driver.load_library("cudnn")))
+    _needs("NVRTC, cuBLASLt and cuDNN", lambda: (driver.import_optional("cuda.bindings"), _load_library("cudnn")))
 
 
 def onednn():

@@ -2,6 +2,9 @@
 
 import ctypes
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -121,6 +124,26 @@ def kernel_calls(executable):
 
 def kernel_names(executable):
     return [call.callee for call in kernel_calls(executable)]
+
+
+def backends_used(executable):
+    return [call.kind for call in kernel_calls(executable)]
+
+
+def refusals(executable):
+    return {refusal.node.name: refusal.reason for refusal in executable._refusals}
+
+
+def saved_and_loaded(model, folder, *args, **options):
+    relaxvm.compile(model, *args, **options).save(folder / "model.rvm")
+    return relaxvm.load(folder / "model.rvm")
+
+
+def in_a_new_process(*arguments, **environment):
+    """Runs Python in the checkout."""
+    root, variables = Path(__file__).parents[1], os.environ | environment
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True, check=False, timeout=900)
 
 
 def transposes(model, folder):

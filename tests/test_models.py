@@ -6,12 +6,7 @@ import pytest
 import relaxvm
 from benchmarks import models
 from benchmarks.engines import relative_error
-from tests.support import kernel_calls, kernel_names, onnx_runtime
-
-
-def saved_and_loaded(model, folder):
-    relaxvm.compile(model).save(folder / "model.rvm")
-    return relaxvm.load(folder / "model.rvm")
+from tests.support import kernel_calls, kernel_names, onnx_runtime, saved_and_loaded
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,10 @@ import pytest
 from onnx import helper
 
 import relaxvm
+from benchmarks.engines import relative_error
 from relaxvm.frontend import import_model
-from tests.support import RUNNABLE_TARGETS, assert_close, naive, normal, onnx_runtime, run
+from tests import requirements
+from tests.support import RUNNABLE_TARGETS, assert_close, checked, naive, normal, onnx_runtime, run
 
 
 class RandomNetwork:
@@ -123,3 +125,27 @@ def test_random_network(seed):
     expected = onnx_runtime(model, x)
     assert_close(run(relaxvm.compile(model, network.draw.choice(RUNNABLE_TARGETS)), x), expected, atol=1e-4)
     assert_close(run(naive(import_model(model, {})), x), expected, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(100, 124))
+def test_random_network_on_a_gpu(seed):
+    network = RandomNetwork(seed)
+    offload = ["cudnn", "cublas"] * (seed % 2)
+    checked(network.model(), normal(2, *network.shapes["x"]), target="cuda", offload=offload)
+
+
+@pytest.mark.parametrize("seed", range(200, 216))
+def test_random_network_on_onednn(seed):
+    requirements.onednn()
+    network = RandomNetwork(seed)
+    checked(network.model(), normal(2, *network.shapes["x"]), offload=["dnnl"])
+
+
+@pytest.mark.parametrize("seed", range(300, 316))
+def test_random_network_in_float16(seed):
+    network = RandomNetwork(seed)
+    model, x = network.model(), normal(2, *network.shapes["x"])
+    for ours, theirs in zip(run(relaxvm.compile(model, dtype="float16"), x), onnx_runtime(model, x), strict=True):
+        assert ours.dtype == np.float32
+        assert relative_error(ours, theirs) < 5e-3

@@ -5,7 +5,18 @@ import typer
 
 from relaxvm import VirtualMachine
 from relaxvm.cli.arrays import given_or_seeded
-from relaxvm.cli.options import Inputs, Model, Shapes, Target, Threads, open_model, parse_shapes
+from relaxvm.cli.options import (
+    CudaGraph,
+    Dtype,
+    Inputs,
+    Model,
+    Offload,
+    Shapes,
+    Target,
+    Threads,
+    open_model,
+    parse_shapes,
+)
 
 _SECONDS = 2
 
@@ -16,14 +27,17 @@ def bench(
     repeat: Annotated[int | None, typer.Option(help="How many calls to time. By default, two seconds' worth.")] = None,
     warmup: Annotated[int, typer.Option(help="Untimed calls before them.")] = 2,
     target: Target = None,
+    offload: Offload = None,
+    dtype: Dtype = None,
     shape: Shapes = None,
     threads: Threads = None,
+    cuda_graph: CudaGraph = False,
 ) -> None:
     """Measure a model's latency and throughput."""
     shapes = parse_shapes(shape)
-    executable = open_model(model, target, shapes)
+    executable = open_model(model, shapes, target, offload, dtype)
     args = given_or_seeded(executable, inputs, shapes)
-    vm = VirtualMachine(executable, threads=threads)
+    vm = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph)
     if repeat is None:
         repeat = min(max(int(_SECONDS / vm.time_evaluator("main", repeat=1)(*args).median), 5), 100_000)
     timing = vm.time_evaluator("main", repeat=repeat, warmup=warmup)(*args)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from relaxvm import Executable
-from relaxvm.cli.options import Model, Shapes, Target, open_model, parse_shapes
+from relaxvm.cli.options import Dtype, Model, Offload, Shapes, Target, open_model, parse_shapes
 from relaxvm.vm.report import join_names
 
 
@@ -12,10 +12,12 @@ def inspect(
     model: Model,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     target: Target = None,
+    offload: Offload = None,
+    dtype: Dtype = None,
     shape: Shapes = None,
 ) -> None:
     """Show a model's signature, target, memory, kernels and bytecode."""
-    executable = open_model(model, target, parse_shapes(shape))
+    executable = open_model(model, parse_shapes(shape), target, offload, dtype)
     description = _describe(executable)
     if as_json:
         print(json.dumps(description, indent=2))
@@ -24,6 +26,10 @@ def inspect(
     print(executable.stats(), "\nCalls:", sep="\n")
     for call in description["calls"]:
         print(f"  {call['name']:{width}}  {call['backend']}  {join_names(call['nodes'])}")
+    if description["not_offloaded"]:
+        print("\nNot offloaded:")
+    for node, backend, reason in executable._refusals:
+        print(f"  {node}, to {backend}: {reason}")
     print("\nBytecode:", executable.as_text(), sep="\n")
 
 
@@ -44,6 +50,9 @@ def _describe(executable: Executable) -> dict[str, Any]:
             for function in functions
             for call in function.calls()
             if call.is_kernel
+        ],
+        "not_offloaded": [
+            {"node": node.name, "backend": backend, "reason": reason} for node, backend, reason in executable._refusals
         ],
         "bytecode": executable.as_text(),
     }

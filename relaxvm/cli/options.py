@@ -16,7 +16,15 @@ from relaxvm import Error, Executable, files
 from relaxvm.vm.file_format import MAGIC
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx model or an .rvm executable.")]
-Target = Annotated[str | None, typer.Option(help="'llvm' for this CPU (the default), or 'llvm -mcpu=NAME'.")]
+Target = Annotated[
+    str | None, typer.Option(help="'llvm' for this CPU (the default), 'llvm -mcpu=NAME', 'cuda' or 'cuda -arch=sm_90'.")
+]
+Offload = Annotated[
+    list[str] | None,
+    typer.Option(metavar="BACKEND", help="cudnn, cublas, dnnl, onnxruntime or a plug-in. Repeat it, best first."),
+]
+Dtype = Annotated[str | None, typer.Option(help="'float16' computes a float32 model in half precision.")]
+CudaGraph = Annotated[bool, typer.Option("--cuda-graph", help="Replay the calls as one CUDA graph.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1,3,224,224", help="An input's shape. Repeat it for several inputs."),
@@ -47,13 +55,18 @@ def is_executable(model: Path) -> bool:
         return model.suffix == ".rvm" or file.read(len(MAGIC)) == MAGIC
 
 
-def open_model(model: Path, target: str | None, shapes: PinnedShapes, **options: Any) -> Executable:
+def open_model(
+    model: Path, shapes: PinnedShapes, target: str | None, offload: list[str] | None, dtype: str | None, **options: Any
+) -> Executable:
     """Loads an executable, or compiles an ONNX model."""
     if not is_executable(model):
+        backends = [name.strip() for names in offload or [] for name in names.split(",") if name.strip()]
         with _showing_progress() as progress:
-            return relaxvm.compile(model, target or "llvm", shapes=shapes, progress=progress, **options)
-    if target is not None:
-        raise Error(f"'{model}' is already compiled, so --target does not apply")
+            options |= {"shapes": shapes, "offload": backends, "dtype": dtype, "progress": progress}
+            return relaxvm.compile(model, target or "llvm", **options)
+    for option, value in (("target", target), ("offload", offload), ("dtype", dtype)):
+        if value:
+            raise Error(f"'{model}' is already compiled, so --{option} does not apply")
     return relaxvm.load(model)
 
 

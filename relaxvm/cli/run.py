@@ -6,7 +6,18 @@ import typer
 
 from relaxvm import VirtualMachine
 from relaxvm.cli.arrays import read_arrays, write_arrays
-from relaxvm.cli.options import Inputs, Model, Shapes, Target, Threads, open_model, parse_shapes
+from relaxvm.cli.options import (
+    CudaGraph,
+    Dtype,
+    Inputs,
+    Model,
+    Offload,
+    Shapes,
+    Target,
+    Threads,
+    open_model,
+    parse_shapes,
+)
 from relaxvm.errors import format_shape
 
 
@@ -17,13 +28,16 @@ def run(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="An .npz file for the outputs.")
     ] = None,
     target: Target = None,
+    offload: Offload = None,
+    dtype: Dtype = None,
     shape: Shapes = None,
     threads: Threads = None,
+    cuda_graph: CudaGraph = False,
 ) -> None:
     """Run a model, and save or print its outputs."""
     arrays = read_arrays(inputs) if inputs else {}
-    executable = open_model(model, target, parse_shapes(shape))
-    results = VirtualMachine(executable, threads=threads).run(arrays)
+    executable = open_model(model, parse_shapes(shape), target, offload, dtype)
+    results = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph).run(arrays)
     named = {spec.name: result for spec, result in zip(executable.outputs, results, strict=True)}
     if output:
         write_arrays(output, named)

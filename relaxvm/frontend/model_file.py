@@ -54,7 +54,7 @@ def with_data(tensor: onnx.TensorProto, folder: Path | None) -> onnx.TensorProto
     with _reading(tensor):
         if folder is None:
             raise Error("its data is in an external file; compile the model from its path")
-        copy = onnx.TensorProto.FromString(tensor.SerializeToString())
+        copy: onnx.TensorProto = onnx.TensorProto.FromString(tensor.SerializeToString())
         external_data_helper.load_external_data_for_tensor(copy, str(folder))
         copy.ClearField("data_location")
         copy.ClearField("external_data")

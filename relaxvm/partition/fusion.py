@@ -133,10 +133,11 @@ class _Fusion:
         return _Access(outer.members, can_transpose=user.op in (ops.CONV, ops.MATMUL, ops.ATTENTION))
 
     def _sources(self, members: list[Node]) -> tuple[Source, ...]:
-        """A kernel that only changes layout is put down to the nodes on either side of it."""
+        """A kernel that only changes layout or type is put down to the nearest node after it, or else before it."""
         own = merge_sources(*(node.sources for node in members))
-        neighbours = [*self.users[members[-1].output], *(value.node for value in members[0].inputs)]
-        return own or next((node.sources for node in neighbours if node and node.sources), ())
+        after = (node.sources[:1] for node in self.users[members[-1].output] if node)
+        before = (value.node.sources[-1:] for value in members[0].inputs if value.node)
+        return own or next(filter(None, [*after, *before]), ())
 
 
 def _fused(members: list[Node], sources: tuple[Source, ...]) -> Node:

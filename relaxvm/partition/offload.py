@@ -80,8 +80,9 @@ class _Partitioner:
                 found = Found(rule.name, root.output, bindings)
                 if root not in found._members():
                     raise Error(f"the pattern '{rule.name}' matches a value, but no operator")
-                reason = rule.check(found) or self._obstacle(found, root)
-                if not reason:
+                reason = rule.check(found)
+                reason = self._obstacle(found, root) if reason is None else reason
+                if reason is None:
                     return found
                 if not isinstance(reason, str):
                     raise Error(f"the check of '{rule.name}' must return a reason or None, not {reason!r}")

@@ -105,7 +105,7 @@ def load(path: str | os.PathLike[str]) -> Executable:
 def _upgraded(manifest: dict[str, Any], version: int) -> dict[str, Any]:
     if version > 1:
         return manifest
-    added = {"images": {}, "offloads": [], "refusals": []}
+    added: dict[str, Any] = {"images": {}, "offloads": [], "refusals": []}
     if added.keys() & manifest.keys():  # the checksum does not cover the version
         raise ValueError("it is newer than its header says")
     return manifest | added

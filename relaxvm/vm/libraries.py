@@ -36,7 +36,7 @@ class Operand(NamedTuple):
 
     def view(self, address: int) -> np.ndarray:
         """On the CPU, the operand as an array. It is valid until the call returns."""
-        return np.ndarray(self.shape, self.dtype, (ctypes.c_char * self.nbytes).from_address(address))
+        return np.ndarray(self.shape, self.dtype, memoryview((ctypes.c_char * self.nbytes).from_address(address)))
 
 
 class Libraries:
@@ -69,9 +69,13 @@ class Libraries:
             Operand(tensor.dtype, tensor.shape, isinstance(arg, Constant))
             for tensor, arg in zip(kernel_call.tensors, call.args, strict=True)
         )
-        run: Run = recent.pop(operands, None) or _blaming(
-            _culprit(call), self._runtimes[call.kind].prepare, self._offloads[call.callee].spec, operands
-        )
+        run: Run
+        if operands in recent:
+            run = recent.pop(operands)  # to go back in as the most recent
+        else:
+            run = _blaming(
+                _culprit(call), self._runtimes[call.kind].prepare, self._offloads[call.callee].spec, operands
+            )
         if len(recent) >= MAX_SHAPES:
             del recent[next(iter(recent))]
         recent[operands] = run

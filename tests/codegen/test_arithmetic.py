@@ -5,7 +5,7 @@ import pytest
 
 from relaxvm import dtypes, ir
 from relaxvm.ir import ops
-from tests.support import evaluate, every_target
+from tests.support import both_devices, evaluate, every_target
 
 SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, -1e-40, 3e38, -3e38, 88.7, 88.8, -87.4, -100, -105]
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
@@ -64,9 +64,10 @@ def test_nan_survives_every_maximum_and_minimum(target):
     assert [np.isnan(result).sum() for result in evaluate(body, x, target=target)] == [1] * 7
 
 
-def test_casts_to_integers_saturate():
+@both_devices
+def test_casts_to_integers_saturate(target):
     x = np.float32([np.nan, np.inf, -1e9, -1.9, 1.9, 127.5])
-    assert evaluate(lambda x: ir.cast(x, "int8"), x)[0].tolist() == [0, 127, -128, -1, 1, 127]
+    assert evaluate(lambda x: ir.cast(x, "int8"), x, target=target)[0].tolist() == [0, 127, -128, -1, 1, 127]
 
 
 @every_target
@@ -77,25 +78,31 @@ def test_narrowing_writes_nothing_past_a_tail_of_one(dtype, target):
     assert all(result.tolist() == x.tolist() for result in results)
 
 
-def test_integer_division_never_traps():
+@both_devices
+def test_integer_division_never_traps(target):
     a, b = np.int32([5, -(2**31), 7, -7]), np.int32([0, -1, -2, 2])
-    quotient, remainder = evaluate(lambda a, b: (a / b, ir.mod(a, b)), a, b)
+    quotient, remainder = evaluate(lambda a, b: (a / b, ir.mod(a, b)), a, b, target=target)
     assert (quotient.tolist(), remainder.tolist()) == ([0, -(2**31), -3, -3], [0, 0, -1, 1])
 
 
-def test_a_long_sum_does_not_stall():
-    assert evaluate(ir.reduce_mean, np.full(5_000_001, 0.1, np.float32))[0] == pytest.approx(0.1, rel=3e-5)
+@both_devices
+def test_a_long_sum_does_not_stall(target):
+    assert evaluate(ir.reduce_mean, np.full(5_000_001, 0.1, np.float32), target=target)[0] == pytest.approx(
+        0.1, rel=3e-5
+    )
 
 
-def test_log_softmax_keeps_a_tiny_log_probability():
-    (result,) = evaluate(lambda x: ir.softmax(x, log=True), np.float32([[0, -18, -18], [2, 2, -np.inf]]))
+@both_devices
+def test_log_softmax_keeps_a_tiny_log_probability(target):
+    (result,) = evaluate(lambda x: ir.softmax(x, log=True), np.float32([[0, -18, -18], [2, 2, -np.inf]]), target=target)
     np.testing.assert_allclose(
         result, [[-2 * math.exp(-18), -18, -18], [-math.log(2), -math.log(2), -np.inf]], rtol=1e-6
     )
 
 
+@both_devices
 @pytest.mark.parametrize("dtype", dtypes.NUMBERS)
-def test_folding_gives_what_the_kernels_give(dtype):
+def test_folding_gives_what_the_kernels_give(dtype, target):
     least, greatest = dtypes.limits(dtype)
     numbers = [0, 1, 2, 7, 100, least, greatest, *([-1, -7] * (least < 0)), *([np.nan, 2.5] * (dtype in dtypes.FLOATS))]
     a, b = (grid.ravel() for grid in np.meshgrid(*[np.array(numbers, dtype)] * 2))
@@ -105,7 +112,7 @@ def test_folding_gives_what_the_kernels_give(dtype):
         results = [function(a, b) for function in binary] + [-a, abs(a)]
         return results + [ops.cast(a, other) for other in ("bool", "int8", "uint32", "int64", "float32")]
 
-    computed = evaluate(body, a, b)
+    computed = evaluate(body, a, b, target=target)
     # Short integer constants also take the path of symbolic shapes.
     for part in (slice(None), slice(-60, None)):
         for folded, expected in zip(

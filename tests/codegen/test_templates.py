@@ -14,9 +14,15 @@ from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.templates import winograd
 from relaxvm.ir import ops
 from relaxvm.ir.builder import emit
-from tests.support import RUNNABLE_TARGETS, assert_close, both_devices, module_of, naive, normal, run
+from tests.support import ON_A_GPU, RUNNABLE_TARGETS, assert_close, both_devices, module_of, naive, normal, run
 
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 67]
+
+
+def seeds(count):
+    """An emulated GPU is slow, and takes half as many."""
+    on_a_gpu = [pytest.param(seed, "cuda", marks=pytest.mark.gpu) for seed in range(count if ON_A_GPU else count // 2)]
+    return pytest.mark.parametrize(("seed", "target"), [*((seed, "llvm") for seed in range(count)), *on_a_gpu])
 
 
 def check(target, draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32"):
@@ -54,8 +60,7 @@ def with_epilogue(draw, y):
     return ir.transpose(y, (0, -1, *range(1, y.rank - 1))) if draw.random() < 0.3 else y
 
 
-@both_devices
-@pytest.mark.parametrize("seed", range(60))
+@seeds(60)
 def test_convolution(seed, target):
     draw = random.Random(seed)
     rank, groups = draw.choice([1, 2, 2, 2, 2, 3]), draw.choice([1, 1, 1, 2, 3])
@@ -76,7 +81,9 @@ def test_convolution(seed, target):
     shape = [draw.choice([1, 1, 3]), *image]
     shape.insert(1 if is_channels_first else rank + 1, channels * groups)
     may_vary = {*range(rank + 2)} - {1 if is_channels_first else rank + 1}
-    check(target, draw, body, shape, weight.shape, may_vary=may_vary, dtype=dtype if has_constant_weights else "float32")
+    check(
+        target, draw, body, shape, weight.shape, may_vary=may_vary, dtype=dtype if has_constant_weights else "float32"
+    )
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -112,11 +119,17 @@ def test_only_winograd_lets_an_infinity_spoil_more_than_its_windows():
 
 @both_devices
 def test_a_window_wider_than_a_typical_dynamic_image(target):
-    check(target, random.Random(1), lambda x: ir.conv(x, normal(3, 2, 300, 2) / 20), (1, 3, 304, 2), may_vary=[1, 2], odds=1)
+    check(
+        target,
+        random.Random(1),
+        lambda x: ir.conv(x, normal(3, 2, 300, 2) / 20),
+        (1, 3, 304, 2),
+        may_vary=[1, 2],
+        odds=1,
+    )
 
 
-@both_devices
-@pytest.mark.parametrize("seed", range(30))
+@seeds(30)
 def test_depthwise_convolution(seed, target):
     draw = random.Random(seed)
     rank, channels = draw.choice([1, 2, 2, 2, 3]), draw.choice([*CHANNELS[1:], 130, 144])
@@ -129,8 +142,7 @@ def test_depthwise_convolution(seed, target):
     check(target, draw, body, (2, *image, channels), may_vary=range(rank + 1))
 
 
-@both_devices
-@pytest.mark.parametrize("seed", range(30))
+@seeds(30)
 def test_pooling(seed, target):
     draw = random.Random(seed)
     rank, method = draw.choice([1, 2, 2, 2, 3]), draw.choice(["max", "mean"])
@@ -140,8 +152,7 @@ def test_pooling(seed, target):
     check(target, draw, lambda x: ir.pool(x, method, window, **options), shape, may_vary=range(rank + 2))
 
 
-@both_devices
-@pytest.mark.parametrize("seed", range(50))
+@seeds(50)
 def test_matmul(seed, target):
     draw = random.Random(seed)
     rows, depth, columns = (draw.choice([*CHANNELS, 7, 100, 192, 257]) for _ in range(3))
@@ -161,8 +172,7 @@ def test_matmul(seed, target):
     check(target, draw, body, left, right, may_vary=range(len(left)), dtype=dtype)
 
 
-@both_devices
-@pytest.mark.parametrize("seed", range(24))
+@seeds(24)
 def test_attention(seed, target):
     draw = random.Random(seed)
     heads = draw.choice([(), (3,), (2, 2)])
@@ -176,11 +186,12 @@ def test_attention(seed, target):
         return emit(ops.ATTENTION, query, key, value, *[mask] * (seed % 4 > 0), **attrs) + 1
 
     shapes = (*heads, queries, depth), (*heads, keys, depth), (*heads, keys, features), bias_shape
-    check(target, draw, body, *shapes, may_vary=[len(heads)], dtype=draw.choice(["float32"] * 4 + ["float64", "float16"]))
+    check(
+        target, draw, body, *shapes, may_vary=[len(heads)], dtype=draw.choice(["float32"] * 4 + ["float64", "float16"])
+    )
 
 
-@both_devices
-@pytest.mark.parametrize("seed", range(40))
+@seeds(40)
 def test_softmax_normalization_and_reductions(seed, target):
     draw = random.Random(seed)
     shape = [draw.choice([1, 2, 3, 7, 16, 33]) for _ in range(draw.randrange(3))] + [draw.choice([*CHANNELS, 200])]
@@ -199,8 +210,7 @@ def test_softmax_normalization_and_reductions(seed, target):
     check(target, draw, lambda x, bias: function(x + bias) * 0.5, shape, shape[-1:], may_vary=range(len(shape)))
 
 
-@both_devices
-@pytest.mark.parametrize("seed", range(40))
+@seeds(40)
 def test_chains_of_movement(seed, target):
     draw = random.Random(seed)
     shape = [draw.choice([1, 2, 5, 16, 19, 35]) for _ in range(3)]

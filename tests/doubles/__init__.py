@@ -4,6 +4,7 @@
 build their descriptors and then compute what those say, and `cupy` gives arrays in the double's memory.
 """
 
+import functools
 import os
 import sys
 from contextlib import contextmanager
@@ -19,18 +20,15 @@ def install(folder):
     global _installed
     from relaxvm.codegen.cuda import compiler
     from relaxvm.vm.cuda import driver as production
-    from relaxvm.vm.cuda import memory
     from tests.doubles import cublas, cudnn, cupy, driver, kernels
 
     folder = Path(os.environ.setdefault(FOLDER_VARIABLE, str(folder)))
     _installed = double = driver.Driver(kernels.Emulator(folder))
     compiler.compile_source = double.emulator.remembering(compiler.compile_source)
-    real = production.load_library
-    libraries = {"cudnn": cudnn.Cudnn(double, real("cudnn")), "cublasLt": cublas.Cublas(double, real("cublasLt"))}
-    production.load_library = lambda name: libraries.get(name) or real(name)
-    double.cudnn, double.cublas = libraries.values()
-    # Blocks end where their tensors do, so that an overrun meets the fence.
-    double.block_size_for, memory.block_size_for = memory.block_size_for, lambda size: size
+    real, wrappers = production.load_library, {"cudnn": cudnn.Cudnn, "cublasLt": cublas.Cublas}
+    production.load_library = functools.cache(
+        lambda name: wrappers[name](double, real(name)) if name in wrappers else real(name)
+    )
     sys.modules["cupy"] = cupy.Cupy(double)
     return double
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -26,8 +27,7 @@ class _Allocation:
 class ndarray:
     def __init__(self, allocation, view):
         self._allocation, self._view = allocation, view
-        self.shape, self.dtype, self.address = view.shape, view.dtype, view.ctypes.data
-        self.streams_seen = []
+        self.shape, self.dtype, self.data = view.shape, view.dtype, SimpleNamespace(ptr=view.ctypes.data)
 
     def __getitem__(self, index):
         return ndarray(self._allocation, self._view[index])
@@ -37,7 +37,6 @@ class ndarray:
 
     def __dlpack__(self, *, stream=None, max_version=None):
         """Only a consumer that names its stream finds the array's contents written."""
-        self.streams_seen.append(stream)
         allocation = self._allocation
         while stream and allocation.pending:
             allocation.double.objects[stream].queue.append(allocation.pending.pop(0))
@@ -53,7 +52,7 @@ class ndarray:
 
 
 class Cupy:
-    ndarray = ndarray
+    ndarray, __version__ = ndarray, "stand-in"
 
     def __init__(self, double):
         self._double = double

@@ -226,7 +226,7 @@ class Driver:
         assert (y, z, ty, tz, shared, extra) == (1, 1, 1, 1, 0, 0)
         assert blocks > 0 and 0 < threads <= kernel.max_threads and threads % 32 == 0
         places = (c_void_p * len(kernel.parameters)).from_address(parameters)
-        self.last_arguments = words = [c_int64.from_address(place).value for place in places]
+        words = [c_int64.from_address(place).value for place in places]
 
         def work():
             for word, type in zip(words, kernel.parameters, strict=True):

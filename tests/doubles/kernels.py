@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tests.doubles.memory import IS_SANITIZED
 
 _HERE = Path(__file__).parent
-_KERNEL = re.compile(r"__launch_bounds__\((\d+)\) (\w+)\(([^)]*)\)")
+_KERNEL = re.compile(r"__launch_bounds__\((\d+)(?:, 1)?\) (\w+)\(([^)]*)\)")
 _INLINE_PTX = re.compile(r'asm\("([\w.]+) [^"]*" : "=\w"\((\w+)\) : (.*)\);')
 _SANITIZERS = (
     *("-fsanitize=address,undefined,float-cast-overflow", "-fsanitize-sections=shared_memory"),
@@ -60,11 +60,14 @@ class Emulator:
     def _source_path(self, image):
         return self.folder / f"{hashlib.sha256(image).hexdigest()}.cu"
 
+    def remember(self, image, source):
+        self._source_path(_image_at(ctypes.cast(image, c_void_p).value)).write_text(source)
+
     def remembering(self, compile_source):
         def compile_and_remember(source, target):
             program = compile_source(source, target)
             for image in (program.cubin, program.ptx):
-                self._source_path(_image_at(ctypes.cast(image, c_void_p).value)).write_text(source)
+                self.remember(image, source)
             return program
 
         return compile_and_remember

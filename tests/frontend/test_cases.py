@@ -13,7 +13,9 @@ from tests.support import assert_close, both_devices, run
 @both_devices
 @pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("cases").iterdir()), ids=lambda path: path.name)
 def test_case(folder, target):
-    executable = relaxvm.compile(onnx.parser.parse_model((folder / "model.onnxtxt").read_text(encoding="utf-8")), target)
+    executable = relaxvm.compile(
+        onnx.parser.parse_model((folder / "model.onnxtxt").read_text(encoding="utf-8")), target
+    )
     data_sets = [np.load(path) for path in sorted(folder.glob("data_*.npz"))]
     assert data_sets
     for data in data_sets:

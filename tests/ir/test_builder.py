@@ -8,7 +8,7 @@ import pytest
 import relaxvm
 from relaxvm import Error, ir
 from relaxvm.ir.types import TensorType
-from tests.support import assert_close, evaluate, module_of, normal, run
+from tests.support import assert_close, both_devices, evaluate, module_of, normal, run
 
 VECTOR = ("float32", ["n"])
 
@@ -65,7 +65,8 @@ def test_mistakes_are_explained(body, message):
         module_of(body, ("float32", [2, 4]))
 
 
-def test_functions_call_each_other_at_different_sizes():
+@both_devices
+def test_functions_call_each_other_at_different_sizes(target):
     module = ir.Module()
 
     @module.function(x=VECTOR)
@@ -77,12 +78,13 @@ def test_functions_call_each_other_at_different_sizes():
         longer, same = ir.call(doubled, a)
         return ir.call(doubled, longer)[0] + ir.reduce_sum(same)
 
-    executable = relaxvm.compile(module)
+    executable = relaxvm.compile(module, target)
     assert_close(run(executable, np.float32([1, 2])), [np.float32([1, 2, 2, 4, 2, 4, 4, 8]) + 3])
     assert_close(relaxvm.VirtualMachine(executable)["doubled"](np.float32([5])), [np.float32([5, 10]), np.float32([5])])
 
 
-def test_a_branch_chooses_between_closures():
+@both_devices
+def test_a_branch_chooses_between_closures(target):
     module = ir.Module()
     scale = module.function(k=VECTOR, x=VECTOR)(lambda k, x: k * x)
 
@@ -95,12 +97,13 @@ def test_a_branch_chooses_between_closures():
         function = ir.if_else(c, lambda: ir.closure(scale, x + 1), lambda: ir.closure(shift, x + 2))
         return ir.call(function, x * 10)
 
-    executable = relaxvm.compile(module)
+    executable = relaxvm.compile(module, target)
     assert_close(run(executable, True, np.float32([1, 2])), [np.float32([20, 60])])
     assert_close(run(executable, False, np.float32([1, 2])), [np.float32([13, 24])])
 
 
-def test_a_loop_carries_a_tuple_that_grows_and_stops_on_a_condition():
+@both_devices
+def test_a_loop_carries_a_tuple_that_grows_and_stops_on_a_condition(target):
     def step(iteration, state):
         history, total = ir.get_item(state, 0), ir.get_item(state, 1)
         history = ir.concat([history, ir.reshape(total + iteration, [1])], 0)
@@ -110,23 +113,28 @@ def test_a_loop_carries_a_tuple_that_grows_and_stops_on_a_condition():
         state, totals = ir.loop(step, [ir.make_tuple(x, ir.reduce_sum(x))])
         return ir.get_item(state, 0), totals
 
-    assert_close(evaluate(main, np.float32([1, 2])), [np.float32([1, 2, 3, 7, 15, 31]), np.float32([3, 6, 13, 28])])
+    assert_close(
+        evaluate(main, np.float32([1, 2]), target=target),
+        [np.float32([1, 2, 3, 7, 15, 31]), np.float32([3, 6, 13, 28])],
+    )
 
 
-def test_a_size_can_come_from_data():
-    executable = relaxvm.compile(module_of(lambda count: ir.iota(*ir.read_dims(count)) * 2, ("int64", [])))
+@both_devices
+def test_a_size_can_come_from_data(target):
+    executable = relaxvm.compile(module_of(lambda count: ir.iota(*ir.read_dims(count)) * 2, ("int64", [])), target)
     assert_close(run(executable, 3), [np.int64([0, 2, 4])])
     assert_close(run(executable, 0), [np.int64([])])
     with pytest.raises(Error, match=r"the shape \[-1\] has a negative size"):
         run(executable, -1)
 
 
-def test_kernels_and_bytecode_agree_on_every_division_of_sizes():
+@both_devices
+def test_kernels_and_bytecode_agree_on_every_division_of_sizes(target):
     def main(numbers):
         a, b = ir.read_dims(numbers)
         return ir.reduce_sum(ir.iota(a // b + 20) * 0 + 1), ir.iota(a // b + 20), ir.iota(1) + a % b
 
-    executable = relaxvm.compile(module_of(main, ("int64", [2])))
+    executable = relaxvm.compile(module_of(main, ("int64", [2])), target)
     for a, b in itertools.product([-7, 0, 7], [-2, 0, 2]):
         quotient, remainder = divmod(a, b) if b else (0, a)
         assert_close(run(executable, [a, b]), [quotient + 20, np.arange(quotient + 20), [remainder]])

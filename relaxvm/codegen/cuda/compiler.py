@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +23,17 @@ class Program(NamedTuple):
     log: str  # with each kernel's registers, shared memory and spills
 
 
-def source_of(kernels: Iterable[Kernel]) -> str:
-    return "\n\n".join([Path(__file__).with_name("prelude.cuh").read_text(), *map(emit_kernel, kernels)])
+def compile_kernels(kernels: Sequence[Kernel], target: CudaTarget, on_source: Callable[[str], object]) -> Program:
+    """The assembler may spill a few registers to fit more blocks on a processor. If so, it is told not to try."""
+
+    def attempt(unconstrained: Collection[str]) -> Program:
+        texts = [emit_kernel(kernel, kernel.symbol in unconstrained) for kernel in kernels]
+        on_source(source := "\n\n".join([Path(__file__).with_name("prelude.cuh").read_text(), *texts]))
+        return compile_source(source, target)
+
+    program = attempt(())
+    spilling = re.findall(r"properties for (\w+)\n.* [1-9]\d* bytes spill stores", program.log)
+    return attempt(spilling) if spilling else program
 
 
 def nvrtc() -> Any:
@@ -42,12 +52,14 @@ def compile_source(source: str, target: CudaTarget) -> Program:
     program = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
 
     def fetch(what: str) -> bytes:
-        data = bytes(bytearray(_call(f"nvrtcGet{what}Size", program)))
+        data = bytearray(_call(f"nvrtcGet{what}Size", program))
         _call(f"nvrtcGet{what}", program, data)
-        return data
+        return bytes(data)
 
     try:
         options = [option.encode() for option in (f"--gpu-architecture=sm_{target.architecture}", *_OPTIONS)]
+        # Its cache would start the driver, and may give a result without the assembler's report.
+        options += [b"--no-cache"] * (nvrtc().nvrtcVersion()[1:] >= (12, 9))
         (status,) = nvrtc().nvrtcCompileProgram(program, len(options), options)
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:

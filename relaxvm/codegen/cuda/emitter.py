@@ -21,7 +21,7 @@ from relaxvm.vm.cuda.memory import LEAST_ALIGNMENT
 Names = list[str]  # one for each lane, or one for them all
 
 
-def emit_kernel(kernel: Kernel) -> str:
+def emit_kernel(kernel: Kernel, may_take_all_registers: bool) -> str:
     code = Code()
     params = [
         f"{'const ' * (buffer is not kernel.buffers[-1])}{memory_type(buffer.dtype)}* __restrict__ {buffer.name}"
@@ -33,7 +33,8 @@ def emit_kernel(kernel: Kernel) -> str:
     for buffer in kernel.scratch:
         code.lines.append(f"__shared__ __align__(16) {memory_type(buffer.dtype)} {buffer.name}[{buffer.size}];")
     _Emitter(code).block(kernel.body)
-    heading = f'extern "C" __global__ void __launch_bounds__({kernel.grid[1]}) {kernel.symbol}('
+    bounds = f"{kernel.grid[1]}" + ", 1" * may_take_all_registers
+    heading = f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.symbol}('
     signature = ",\n    ".join([*params, "uint64* status", "int64 call"])
     return "\n".join([heading, f"    {signature}) {{", *(f"  {line}" for line in code.lines), "}"])
 

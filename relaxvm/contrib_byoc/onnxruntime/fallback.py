@@ -55,11 +55,12 @@ class Fallback:
         made = {name for outputs in recipe.nodes for name in outputs}
         recipe.inputs = {name: value for name, value in recipe.inputs.items() if name not in made}
         try:
-            return dict.fromkeys(filter(None, node.output), recipe) | self._call(recipe, filter(None, node.output))
+            values = self._call(recipe, filter(None, node.output))
         except Error:
             raise
         except Exception as error:  # its exceptions share no other base
             raise Error(str(error)) from None
+        return {name: values.get(name, recipe) for name in node.output if name}
 
     def _call(self, recipe: _Recipe, outputs: Iterable[str]) -> dict[str, Value]:
         """Emits the call, for those of the outputs that the VM can hold."""
@@ -98,7 +99,7 @@ class Fallback:
             raise Error(f"the rank of '{name}' is unknown; declare its shape in the model's value_info") from None
 
     def _serialized(
-        self, recipe: _Recipe, variables: Mapping[str, Value], labels: Mapping[Any, str], outputs: Iterable[str]
+        self, recipe: _Recipe, variables: Mapping[str, Value], labels: Mapping[Any, Any], outputs: Iterable[str]
     ) -> bytes:
         inputs = [
             helper.make_tensor_value_info(

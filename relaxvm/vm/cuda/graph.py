@@ -55,6 +55,6 @@ class GraphPlan(Plan):
         if status:
             raise driver.DriverError("capturing a CUDA graph", status.name)
         self._workspace = self._device.scratch  # the graph uses it even after the device has taken a larger one
-        runnable = call("cuGraphInstantiateWithFlags", graph, 0)
+        runnable = call("cuGraphInstantiate", graph, 0)
         self._device.gpu.release_with(self, call, "cuGraphExecDestroy", runnable)
         return runnable

@@ -1,0 +1,134 @@
+"""Each check first finds its device or library, and then runs a small model on it."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import typer
+
+import relaxvm
+from relaxvm import Error, VirtualMachine, plugins
+from relaxvm.vm import native
+from relaxvm.vm.cuda import driver
+
+_TOLERANCES = {None: 1e-5, "float16": 5e-3}
+_FOREIGN_MODEL = """<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 3]>
+    check (float[2] x) => (float[2] y) { y = ai.onnx.ml.Binarizer(x) }"""
+
+
+class _Check(NamedTuple):
+    name: str
+    find: Callable[[], str]  # says what was found, or raises an error that says what to install
+    test: Callable[[], object] | None = None
+
+
+def doctor() -> None:
+    """Show what this machine can do, and test each device and library that it has."""
+    print(
+        f"relaxvm {relaxvm.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    )
+    has_failed = False
+    for name, find, test in _checks():
+        verdict = "missing"
+        try:
+            detail = find()
+            verdict = "FAILED"
+            if test:
+                test()
+            verdict = "ok" if test else "found"
+        except Error as error:
+            detail = str(error)
+        has_failed |= verdict == "FAILED"
+        print(f"{name:12} {verdict:8} {detail}", flush=True)
+    raise typer.Exit(int(has_failed))
+
+
+def _checks() -> Iterator[_Check]:
+    from relaxvm.codegen.cuda.compiler import nvrtc
+    from relaxvm.codegen.target import parse_target
+    from relaxvm.contrib_byoc.cublas import binding as cublas
+    from relaxvm.contrib_byoc.cudnn import binding as cudnn
+    from relaxvm.contrib_byoc.dnnl import binding as dnnl
+    from relaxvm.contrib_byoc.onnxruntime import runtime as onnxruntime
+
+    yield _Check("cpu0", lambda: f"{parse_target('llvm').platform.description}, {native.usable_cores()} cores", _test)
+    yield _Check("dnnl", lambda: f"oneDNN {dnnl.version()}", partial(_test, offload=["dnnl"]))
+    yield _Check("onnxruntime", lambda: f"ONNX Runtime {onnxruntime.library().__version__}", _test_onnxruntime)
+    compile_only = partial(relaxvm.compile, _model()[0], "cuda")
+    yield _Check(
+        "nvrtc", lambda: "NVRTC {}.{}, which compiles for GPUs".format(*nvrtc().nvrtcVersion()[1:]), compile_only
+    )
+    try:
+        count = driver.call("cuDeviceGetCount")
+    except Error:
+        count = 0
+    for ordinal in range(max(count, 1)):
+        yield _Check(f"cuda{ordinal}", partial(_describe_gpu, ordinal), partial(_test_on_gpu, ordinal))
+    for name, find, test in (
+        ("cudnn", lambda: f"cuDNN {_dotted(cudnn.library().cudnnGetVersion())}", {"offload": ["cudnn"]}),
+        ("cublas", lambda: f"cuBLASLt {_dotted(cublas.library().cublasLtGetVersion())}", {"offload": ["cublas"]}),
+        ("cupy", lambda: f"CuPy {driver.import_optional('cupy').__version__}", {"with_cupy": True}),
+    ):
+        yield _Check(name, find, partial(_test_on_gpu, 0, **test) if count else None)
+    for name, point in plugins.installed(plugins.BACKENDS).items():
+        yield _Check(name, partial(_describe_plugin, name, point))
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def _describe_gpu(ordinal: int) -> str:
+    gpu, version = driver.gpu(ordinal), driver.call("cuDriverGetVersion")
+    return f"{gpu.model}, sm_{gpu.architecture}, with a driver for CUDA {version // 1000}.{version // 10 % 100}"
+
+
+def _describe_plugin(name: str, point: Any) -> str:
+    plugins.load(plugins.BACKENDS, name)
+    plugins.load(plugins.RUNTIMES, name)
+    return f"a backend from {point.value}"
+
+
+def _model() -> tuple[Any, np.ndarray, np.ndarray]:
+    """A convolution and a matmul, an input, and the right result."""
+    from relaxvm import ir
+
+    random, module = np.random.default_rng(0), ir.Module()
+    x, filters, bias, matrix = (
+        random.standard_normal(shape, np.float32) for shape in [(2, 9, 9, 16), (32, 3, 3, 16), (32,), (32, 24)]
+    )
+
+    @module.function(image=("float32", ["batch", *x.shape[1:]]))
+    def main(image: ir.Value) -> ir.Value:
+        return ir.relu(ir.conv(image, filters) + bias) @ matrix
+
+    patches = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), (3, 3), (1, 2))
+    return module, x, np.maximum(np.einsum("nhwcrs,krsc->nhwk", patches, filters) + bias, 0) @ matrix
+
+
+def _test(target: str = "llvm", device: str | None = None, with_cupy: bool = False, **options: Any) -> None:
+    module, x, expected = _model()
+    for dtype, tolerance in _TOLERANCES.items():
+        main = VirtualMachine(relaxvm.compile(module, target, dtype=dtype, **options), device)["main"]
+        try:
+            result = main(driver.import_optional("cupy").asarray(x)).get() if with_cupy else main(x)
+        except (RuntimeError, ImportError) as error:
+            raise Error(f"CuPy failed: {error}") from None
+        if not (error_size := np.linalg.norm(result - expected) / np.linalg.norm(expected)) < tolerance:
+            raise Error(f"a test model's result in {dtype or 'float32'} has a relative error of {error_size:.0e}")
+
+
+def _test_on_gpu(ordinal: int, **options: Any) -> None:
+    _test(f"cuda -arch=sm_{driver.gpu(ordinal).architecture}", f"cuda{ordinal}", **options)
+
+
+def _test_onnxruntime() -> None:
+    import onnx
+
+    executable = relaxvm.compile(onnx.parser.parse_model(_FOREIGN_MODEL), offload=["onnxruntime"])
+    if VirtualMachine(executable)["main"]([-2, 3]).tolist() != [0, 1]:
+        raise Error("a test model gave a wrong result")

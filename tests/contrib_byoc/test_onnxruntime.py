@@ -1,0 +1,124 @@
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import relaxvm
+from relaxvm import Error, VirtualMachine
+from tests.support import (
+    assert_close,
+    both_devices,
+    checked,
+    in_a_new_process,
+    kernel_names,
+    normal,
+    onnx_model,
+    onnx_runtime,
+    run,
+    saved_and_loaded,
+)
+
+OFFLOAD = ["onnxruntime"]
+
+
+def model_of(text, **initializers):
+    model = onnx_model(text, **initializers)
+    model.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in [("com.microsoft", 1), ("acme", 1)])
+    return model
+
+
+def sandwich():
+    text = """(float[n, 8] x) => (float[n, 8] y) {
+        p = MatMul(x, w)  g = com.microsoft.BiasGelu(p, b)  q = MatMul(g, w)  y = Relu(q) }"""
+    return model_of(text, w=normal(8, 8), b=normal(8))
+
+
+@both_devices
+def test_it_takes_only_what_we_cannot_compile_and_shows_in_the_profile(target, tmp_path):
+    executable = saved_and_loaded(sandwich(), tmp_path, target, offload=OFFLOAD)
+    assert kernel_names(executable) == ["matmul", "biasgelu_onnxruntime", "fused_matmul_relu"]
+    assert executable.outputs[0].shape == ("n", 8)
+    for rows in (3, 40):
+        assert_close(run(executable, normal(rows, 8)), onnx_runtime(sandwich(), normal(rows, 8)), atol=1e-4)
+    rows = VirtualMachine(executable).profile("main", normal(3, 8), repeat=2).calls
+    (row,) = (row for row in rows if row["Name"] == "biasgelu_onnxruntime")
+    assert (row["Device"], row["Nodes"], row["Argument Shapes"]) == ("cpu0", "g", "float32[3, 8], float32[3, 8]")
+
+
+def test_it_is_never_used_unless_asked_for():
+    with pytest.raises(Error, match=r"com\.microsoft\.BiasGelu: 'g'\n.*offloading to 'onnxruntime'"):
+        relaxvm.compile(sandwich())
+    assert not relaxvm.compile(onnx_model("(float[2] x) => (y) { y = Relu(x) }"), offload=OFFLOAD)._offloads
+
+
+STRINGS = onnx.helper.make_tensor("words", onnx.TensorProto.STRING, [3], [b"1.5", b"2", b"-4"])
+CASES = {
+    "a size that depends on data": "{ r = Relu(x)  i = NonZero(r)  y = Add(i, i) }",
+    "several results": "{ v, i = TopK(x, two)  f = Cast<to=1>(i)  y = Mul(v, f) }",
+    "a form of an operator that we lack": """{ u = Unsqueeze(x, zero)  p, i = MaxPool<kernel_shape=[2]>(u)
+        y = Neg(i) }""",
+    "a sequence in between": """{ s = SplitToSequence<axis=1>(x)  a = SequenceAt(s, first)  n = Neg(a)
+        t = SequenceInsert(s, n)  y = ConcatFromSequence<axis=1>(t) }""",
+    "a constant of a type that we lack": "{ f = Cast<to=1>(words)  y = Add(x, f) }",
+    "inside a branch": """{ m = ReduceMax<keepdims=0>(x)  c = Greater(m, half)  y = If(c) <
+        then_branch = t () => (float[n, 3] a) { a = com.microsoft.Gelu(x) },
+        else_branch = e () => (float[n, 3] b) { b = Neg(x) }> }""",
+    "a graph that captures values": """{ k = Exp(x)  s = ReduceSum<keepdims=0>(k, zero)  t, y = Scan(s, x) <
+        num_scan_inputs = 1, body = b (float[3] state, float[3] row) => (float[3] next, float[3] out) {
+            next = Add(state, row)  out = Mul(next, s) }> }""",
+    "a rank that inference cannot tell": "{ s = com.microsoft.ExpandDims(x, axis)  y = Abs(s) }",
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_awkward_nodes(name):
+    constants = {"two": [2], "zero": [0], "first": 0, "half": np.float32(0.5)}
+    model = model_of(f"(float[n, 3] x, int32 axis) => (y) {CASES[name]}", **constants)
+    model.graph.initializer.append(STRINGS)
+    for rows in (2, 5):
+        assert checked(model, normal(rows, 3), np.array(1, np.int32), offload=OFFLOAD)._offloads
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "y = acme.Magic(x)",
+            r"node 'y' \(Magic\): the operator is not supported; nor can ONNX Runtime run it: .*Magic",
+        ),
+        ("y = MatMul(x, x)", r"node 'y' .*cannot multiply matrices of shapes \[2, 3\] and \[2, 3\]; nor can"),
+        ("y = Cast<to=8>(x)", "'y' is of a type that is not supported"),
+    ],
+)
+def test_what_neither_can_run_is_explained(body, message):
+    with pytest.raises(Error, match=message):
+        relaxvm.compile(model_of(f"(float[2, 3] x) => (y) {{ {body} }}"), offload=OFFLOAD)
+
+
+def test_its_errors_name_the_node_and_leave_the_vm_usable():
+    model = model_of("(float[n] x) => (y) { y, i = TopK(x, k) }", k=[3])
+    main = VirtualMachine(relaxvm.compile(model, offload=OFFLOAD))["main"]
+    with pytest.raises(Error, match=r"node 'y' \(TopK\), on onnxruntime: "):
+        main([1, 2])
+    assert main([1, 4, 2, 3]).tolist() == [4, 3, 2]
+
+
+def test_a_result_that_breaks_its_promise_never_reaches_a_kernel():
+    model = model_of("(float[n, 3] x, int64[k] axes) => (y) { s = Squeeze(x, axes)  y = Neg(s) }")
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("s", onnx.TensorProto.FLOAT, ["a", "b"]))
+    with pytest.raises(Error, match=r"node 's' .*its result is float32\[3\], but was expected to be float32\[\?, \?\]"):
+        run(relaxvm.compile(model, offload=OFFLOAD), normal(1, 3), np.int64([0]))
+
+
+def test_a_saved_file_needs_onnx_runtime_but_not_onnx(tmp_path, monkeypatch):
+    executable = saved_and_loaded(sandwich(), tmp_path, offload=OFFLOAD)
+    script = (
+        "import sys, relaxvm; relaxvm.VirtualMachine(relaxvm.load(sys.argv[1]))['main']([[1] * 8]); print(*sys.modules)"
+    )
+    modules = in_a_new_process("-c", script, tmp_path / "model.rvm").stdout.split()
+    assert {"onnxruntime", "onnx", "relaxvm.ir"} & {*modules} == {"onnxruntime"}
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    for attempt in (lambda: VirtualMachine(executable), lambda: relaxvm.compile(sandwich(), offload=OFFLOAD)):
+        with pytest.raises(Error, match="install relaxvm's extra onnxruntime"):
+            attempt()
