@@ -20,10 +20,12 @@ def read_photo(path: Path) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("folder", type=Path)
-    photos = sorted(parser.parse_args().folder.glob("*.jpg"))
+    parser.add_argument("--dtype")
+    options = parser.parse_args()
+    photos = sorted(options.folder.glob("*.jpg"))
     if not photos:
         parser.error("the folder has no .jpg files")
-    classify = relaxvm.VirtualMachine(relaxvm.compile(models.pretrained_resnet(18)))["main"]
+    classify = relaxvm.VirtualMachine(relaxvm.compile(models.pretrained_resnet(18), dtype=options.dtype))["main"]
     right = sum(classify(read_photo(path)[None]).argmax() == int(path.stem) for path in photos)
     print(f"top-1: {right / len(photos):.1%} ({right} of {len(photos)})")
 

@@ -2,13 +2,23 @@ import os
 
 import pytest
 
+from relaxvm import Error
 from relaxvm.vm import memory
+from relaxvm.vm.cuda import driver
 from relaxvm.vm.cuda import memory as gpu_memory
 from tests import doubles, requirements
 from tests.doubles.memory import fenced_bytes
 from tests.support import ON_A_GPU
 
 os.environ["RELAXVM_VERIFY"] = "1"
+
+
+def pytest_sessionstart():
+    try:
+        if ON_A_GPU:
+            driver.gpu(0)
+    except Error as error:
+        pytest.exit(str(error), returncode=2)
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,6 @@ import pytest
 from onnx import helper
 
 import relaxvm
-from benchmarks.engines import relative_error
 from relaxvm.frontend import import_model
 from tests import requirements
 from tests.support import RUNNABLE_TARGETS, assert_close, checked, naive, normal, onnx_runtime, run
@@ -148,4 +147,4 @@ def test_random_network_in_float16(seed):
     model, x = network.model(), normal(2, *network.shapes["x"])
     for ours, theirs in zip(run(relaxvm.compile(model, dtype="float16"), x), onnx_runtime(model, x), strict=True):
         assert ours.dtype == np.float32
-        assert relative_error(ours, theirs) < 5e-3
+        assert np.linalg.norm(ours - theirs) <= 5e-3 * np.linalg.norm(theirs)

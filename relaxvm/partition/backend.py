@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from relaxvm.errors import Error
 from relaxvm.ir.graph import Node, Value
 from relaxvm.ir.patterns import Bindings, Match, Pattern
 
@@ -55,3 +56,7 @@ class Backend:
     rules: Sequence[Rule]  # in order of priority
     compile: Callable[[Sequence[Found]], tuple[Any, Sequence[Value]]]
     merges: bool = False  # whether neighbouring matches become one call
+
+    def __post_init__(self) -> None:
+        if self.device not in ("cpu", "cuda"):
+            raise Error(f"a backend's device must be 'cpu' or 'cuda', not {self.device!r}")

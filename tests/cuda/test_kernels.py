@@ -27,6 +27,10 @@ def attention(query, key, value):
 CASES = {
     "flat": (lambda x, y: ir.gelu(x * y), (5, 7, 31), (31,)),
     "gather": (lambda x: ir.gather(x, ir.cast(ir.iota(x.shape[0]), "int32") * -1), (9, 24)),
+    "concat": (
+        lambda x: ir.concat([x, ir.pad(ir.reshape(x, (-1, 2, 24)), [(0, 0), (1, 0), (0, 0)], "wrap")], 1),
+        (5, 2, 24),
+    ),
     "transpose": (lambda x: ir.transpose(x, (0, 2, 1)) + 1, (2, 45, 70)),
     "pool": (lambda x: ir.pool(x, "max", 3, strides=2, padding=1), (2, 9, 9, 16)),
     "depthwise": (lambda x: ir.conv(x, normal(12, 3, 3, 1, dtype=x.dtype), padding=1, groups=12), (2, 5, 6, 12)),

@@ -230,8 +230,10 @@ def test_blocks_waste_little():
 
 def test_machine_code_serves_its_own_generation_and_ptx_later_ones(double):
     def loads_ptx(architecture):
-        vm = VirtualMachine(relaxvm.compile(module_of(ir.relu, W), f"cuda -arch=sm_{architecture}"))
-        assert_close([vm["main"](W)], [np.maximum(W, 0)])
+        a, b = np.float32([[1, 4, np.nan, 0], [2, 3, 0, np.nan]])
+        module = module_of(lambda a, b: (ir.maximum(a, b), ir.minimum(a, b)), a, b)
+        vm = VirtualMachine(relaxvm.compile(module, f"cuda -arch=sm_{architecture}"))
+        assert_close(vm["main"](a, b), [np.maximum(a, b), np.minimum(a, b)])
         return double.loaded_ptx
 
     assert [loads_ptx(90), loads_ptx(75)] == [False, True]

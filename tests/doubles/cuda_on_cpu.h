@@ -1,5 +1,4 @@
 // What CUDA C has built in, for g++. It includes nothing, to compile quickly.
-#define __CUDA_ARCH__ 900
 #define __global__
 #define __device__
 #define __forceinline__ inline

@@ -87,7 +87,14 @@ class Emulator:
         options = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
         options += _SANITIZERS if IS_SANITIZED else ["-nostdlib", "-fno-stack-protector"]
         options += ["-O1", "-march=native"] if "fma" in source and not IS_SANITIZED else []
-        options += ["-include", _HERE / "cuda_on_cpu.h", "-xc++", "-"]
+        built_for = re.search(rb"\.target sm_(\d+)", image)
+        options += [
+            f"-D__CUDA_ARCH__={int(built_for[1]) if built_for else 90}0",
+            "-include",
+            _HERE / "cuda_on_cpu.h",
+            "-xc++",
+            "-",
+        ]
         library = ctypes.CDLL(_build("g++", path.with_suffix(f".{IS_SANITIZED:d}.so"), *options, source=source))
         start, stop = (c_void_p * 2).in_dll(library, "shared_memory_bounds")
         return image[:4] != b"\x7fELF", {

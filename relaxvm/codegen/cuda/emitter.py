@@ -11,7 +11,7 @@ from relaxvm import dtypes
 from relaxvm.codegen import expansions
 from relaxvm.codegen.cuda import arithmetic
 from relaxvm.codegen.cuda.arithmetic import memory_type
-from relaxvm.codegen.cuda.indices import Code, index_type
+from relaxvm.codegen.cuda.indices import Code, braced, index_type
 from relaxvm.codegen.tir import Assign, Barrier, Exchange, For, Horizontal, If, Kernel, Lane, Let, Load, Statement, Var
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Symbol
@@ -36,7 +36,7 @@ def emit_kernel(kernel: Kernel, may_take_all_registers: bool) -> str:
     bounds = f"{kernel.grid[1]}" + ", 1" * may_take_all_registers
     heading = f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.symbol}('
     signature = ",\n    ".join([*params, "uint64* status", "int64 call"])
-    return "\n".join([heading, f"    {signature}) {{", *(f"  {line}" for line in code.lines), "}"])
+    return braced(f"{heading}\n    {signature})", code.lines)
 
 
 def _lanes(symbols: Iterable[Symbol]) -> list[Lane]:

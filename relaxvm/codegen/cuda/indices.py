@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from relaxvm.ir import dims
 from relaxvm.ir.dims import Apply, Dim, Symbol
-
-_INDENT = "  "
 
 
 @dataclass
@@ -27,6 +26,10 @@ def _reach(dim: Dim) -> float:
         abs(factor) * math.prod(max(-dims.lower(atom), dims.upper(atom), 1) for atom in monomial)
         for monomial, factor in dims.terms(dim).items()
     )
+
+
+def braced(heading: str, statements: Iterable[str]) -> str:
+    return "\n".join([f"{heading} {{", *(textwrap.indent(statement, "  ") for statement in statements), "}"])
 
 
 def index_type(*values: Dim) -> str:
@@ -54,10 +57,12 @@ class Code:
 
     @contextmanager
     def nested(self, heading: str) -> Iterator[None]:
+        # What the block hoists may not come between an `if` and its `else`.
+        heading = f"{self.lines.pop()} else" if heading == "else" else heading
         self._blocks.append(_Block())
         yield
         body = self._blocks.pop().lines
-        self.lines.extend([f"{heading} {{", *(_INDENT + line for line in body), "}"])
+        self.lines.append(braced(heading, body))
 
     def bind(self, symbol: Symbol, name: str) -> None:
         """`name` must be at least as wide as `index_type(symbol)`."""
