@@ -11,15 +11,18 @@ from relaxvm.vm.report import Report
 
 if _TYPE_CHECKING:
     from relaxvm.pipeline import compile
+    from relaxvm.tools.diff import diff
+    from relaxvm.tools.explain import explain
+    from relaxvm.tools.verify import verify
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Executable", "Report", "VirtualMachine", "compile", "load"]
+__all__ = ["Error", "Executable", "Report", "VirtualMachine", "compile", "diff", "explain", "load", "verify"]
 
 
 def __getattr__(name: str) -> object:
-    # The compiler is imported on first use, so that running a saved model never pays for it.
-    if name == "compile":
-        return _import_module("relaxvm.pipeline").compile
+    # These are imported on first use, so that running a saved model never pays for them.
+    if name in ("compile", "diff", "explain", "verify"):
+        return getattr(_import_module("relaxvm.pipeline" if name == "compile" else f"relaxvm.tools.{name}"), name)
     if name in ("ir", "byoc"):
         return _import_module(f"relaxvm.{name}")
     raise AttributeError(f"module 'relaxvm' has no attribute '{name}'")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
 
 from relaxvm.errors import Error
 
@@ -52,3 +54,17 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+@contextmanager
+def writing_arrays(path: PathLike) -> Iterator[Callable[[str, np.ndarray], None]]:
+    """Writes an .npz file an array at a time. numpy.savez would take one named "file" for its own parameter."""
+    import zipfile  # slow to import, and not needed for running a model
+
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+
+        def add(name: str, array: np.ndarray) -> None:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+
+        yield add

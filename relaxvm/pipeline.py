@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,15 +16,16 @@ import numpy as np
 from relaxvm import files, plugins
 from relaxvm.codegen import tir
 from relaxvm.codegen.bytecode_emitter import ConstantPool, emit_function
+from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.cuda import compiler as cuda_compiler
 from relaxvm.codegen.cuda import templates as gpu_templates
+from relaxvm.codegen.forcing import Configs, force_configs
 from relaxvm.codegen.kernels import KernelTable
 from relaxvm.codegen.llvm.compiler import Compiler
 from relaxvm.codegen.target import CudaTarget, Target, parse_target
 from relaxvm.codegen.templates import choose_packing
-from relaxvm.codegen.tir_printer import format_kernel
 from relaxvm.errors import Error
-from relaxvm.ir import Function, Module, verify
+from relaxvm.ir import Function, Module, aliases, verify
 from relaxvm.ir.graph import Node, Region
 from relaxvm.ir.ops import Packing
 from relaxvm.partition.backend import Backend
@@ -44,7 +46,12 @@ from relaxvm.vm.timing import check_count
 Pass = tuple[str, Callable[[Region], None]]
 Progress = Callable[[str, int, int], object]  # (what is starting, steps done, steps in all)
 
-_LOWERING: list[Pass] = [("dead_code", remove_dead_code), ("separate_results", separate_results), ("fuse", fuse)]
+_LOWERING: list[Pass] = [
+    ("dead_code", remove_dead_code),
+    ("separate_results", separate_results),
+    ("aliases", aliases.spread_forward),
+    ("fuse", fuse),
+]
 
 
 _FALLBACK = "onnxruntime"  # it has no patterns, and takes its nodes from the importer
@@ -83,6 +90,7 @@ def compile(
     dtype: str | None = None,
     threads: int | None = None,
     winograd: bool = True,
+    configs: Configs | None = None,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Executable:
@@ -90,8 +98,9 @@ def compile(
 
     `shapes` pins inputs; dimensions left unpinned stay dynamic. `offload` names backends, in order of priority.
     `dtype="float16"` computes a float32 model in half precision. `threads` does not change the code, which
-    suits any number. `winograd=False` keeps every convolution direct. `dump` is a folder for the graph
-    after each pass, and each kernel's TIR and code. `progress(what, done, total)` is called before each step.
+    suits any number. `winograd=False` keeps every convolution direct. `configs` forces the template or its
+    config for the kernels or nodes that it names. `dump` is a folder for the graph after each pass, and each
+    kernel's TIR and code. `progress(what, done, total)` is called before each step.
     """
     machine, names, half = parse_target(target), _backend_names(offload), _is_half(dtype)
     backends = {name: _load_backend(name, machine) for name in names if name != _FALLBACK}
@@ -111,7 +120,8 @@ def compile(
         from relaxvm.frontend import import_model
 
         module = import_model(model, shapes or {}, Fallback if _FALLBACK in names else None)
-    return build(module, machine, winograd=winograd, half=half, backends=backends, dump=dump, progress=progress)
+    options: dict[str, Any] = {"winograd": winograd, "half": half, "backends": backends, "configs": configs}
+    return build(module, machine, dump=dump, progress=progress, **options)
 
 
 def _backend_names(offload: Any) -> list[str]:
@@ -143,44 +153,58 @@ def build(
     target: Target | CudaTarget,
     *,
     optimize: bool = True,
-    use_templates: bool = True,
+    only_choice: Choice | None = None,
     winograd: bool = True,
     half: bool = False,
     backends: Mapping[str, Backend] | None = None,
+    configs: Configs | None = None,
     dump: files.PathLike | None = None,
     progress: Progress | None = None,
 ) -> Executable:
-    """Without `optimize` the graph is not rewritten. Without `use_templates` a CPU's kernels are naive definitions."""
+    """Without `optimize` the graph is not rewritten. `only_choice` is a template for every kernel."""
     if not module.functions:
         raise Error("the module has no functions")
     report = progress or (lambda *_: None)
     write = partial(_dump, dump)
-    module = Module([replace(function, body=clone(function.body)) for function in module.functions.values()])
+    module = _copy(module)
     refusals: list[Refusal] = []
     passes = (_optimizations(target, winograd, half, backends or {}, refusals) if optimize else []) + _LOWERING
     write("00-import.txt", module.__str__)
     for number, (name, run) in enumerate(passes):
         report(name, number, len(passes))
+        if name == "pack_weights" and configs is not None:
+            force_configs(module, configs, partial(_after, passes[number:]), KernelTable(target))
         for function in module.functions.values():
             run(function.body)
         write(f"{number + 1:02}-{name}.txt", module.__str__)
         if os.environ.get("RELAXVM_VERIFY"):
             verify(module)
 
-    table, constants = KernelTable(target, use_templates), ConstantPool()
+    table, constants = KernelTable(target, only_choice), ConstantPool()
     functions = {name: emit_function(function, table, constants) for name, function in module.functions.items()}
     sources, images = list(table.kernels.values()), {}
     for kernel in sources:
-        write(f"kernels/{kernel.name}.tir", partial(format_kernel, kernel))
+        write(f"kernels/{kernel.name}.tir", table.notes.kernels[kernel.name].tir.__str__)
     if isinstance(target, CudaTarget):
         kernels = {kernel.name: Kernel(kernel.symbol, b"") for kernel in sources}
         images = _compile_for_gpu(sources, target, write, report) if sources else {}
     else:
         kernels = _compile_for_cpu(sources, Compiler(target), write, report)
-    refusals = list(dict.fromkeys(refusals))
-    executable = Executable(target.platform, functions, kernels, constants.arrays, images, table.offloads, refusals)
+    extras = images, table.offloads, list(dict.fromkeys(refusals)), table.notes.packed()
+    executable = Executable(target.platform, functions, kernels, constants.arrays, *extras)
     write("bytecode.txt", executable.as_text)
     return executable
+
+
+def _copy(module: Module) -> Module:
+    return Module([replace(function, body=clone(function.body)) for function in module.functions.values()])
+
+
+def _after(passes: Sequence[Pass], module: Module) -> Module:
+    copy = _copy(module)
+    for (_, run), function in itertools.product(passes, copy.functions.values()):
+        run(function.body)
+    return copy
 
 
 def _compile_for_gpu(

@@ -13,11 +13,14 @@ import pytest
 
 import relaxvm
 from relaxvm import ir, pipeline
+from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.target import parse_target
+from relaxvm.codegen.templates import loops
 from relaxvm.vm import native
 from tests import doubles
 from tests.doubles.memory import fenced_bytes
 
+NAIVE = Choice("naive", loops.naive)
 ON_A_GPU = bool(os.environ.get("RELAXVM_TEST_GPU"))
 _LEVELS = ["x86-64", "x86-64-v3", "x86-64-v4"] if parse_target("llvm").level != "neon" else ["generic"]
 RUNNABLE_TARGETS = [
@@ -78,7 +81,7 @@ def evaluate(body, *arrays, target="llvm"):
 
 
 def naive(module):
-    return pipeline.build(module, parse_target("llvm"), optimize=False, use_templates=False)
+    return pipeline.build(module, parse_target("llvm"), optimize=False, only_choice=NAIVE)
 
 
 def onnx_model(text, opset=17, **initializers):

@@ -6,10 +6,19 @@ from typing import Annotated
 import typer
 
 import relaxvm
-from relaxvm.cli import bench, compile, doctor, inspect, profile, run
+from relaxvm.cli import bench, compile, diff, doctor, inspect, profile, run, verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (compile.compile, run.run, profile.profile, bench.bench, inspect.inspect, doctor.doctor):
+for _command in (
+    compile.compile,
+    run.run,
+    profile.profile,
+    bench.bench,
+    inspect.inspect,
+    diff.diff,
+    verify.verify,
+    doctor.doctor,
+):
     app.command()(_command)
 
 

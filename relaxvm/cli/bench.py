@@ -6,6 +6,7 @@ import typer
 from relaxvm import VirtualMachine
 from relaxvm.cli.arrays import given_or_seeded
 from relaxvm.cli.options import (
+    Configs,
     CudaGraph,
     Dtype,
     Inputs,
@@ -29,14 +30,15 @@ def bench(
     target: Target = None,
     offload: Offload = None,
     dtype: Dtype = None,
+    config: Configs = None,
     shape: Shapes = None,
     threads: Threads = None,
     cuda_graph: CudaGraph = False,
 ) -> None:
     """Measure a model's latency and throughput."""
     shapes = parse_shapes(shape)
-    executable = open_model(model, shapes, target, offload, dtype)
-    args = given_or_seeded(executable, inputs, shapes)
+    executable = open_model(model, shapes, target, offload, dtype, config)
+    args = given_or_seeded(executable, inputs, shapes).values()
     vm = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph)
     if repeat is None:
         repeat = min(max(int(_SECONDS / vm.time_evaluator("main", repeat=1)(*args).median), 5), 100_000)

@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from relaxvm import Error
-from relaxvm.cli.options import Dtype, Offload, Shapes, Target, Threads, is_executable, open_model, parse_shapes
+from relaxvm.cli.options import (
+    Configs,
+    Dtype,
+    Offload,
+    Shapes,
+    Target,
+    Threads,
+    check_not_overwriting,
+    open_model,
+    parse_shapes,
+)
+from relaxvm.vm.file_format import is_executable
 
 
 def compile(
@@ -15,6 +26,7 @@ def compile(
     target: Target = None,
     offload: Offload = None,
     dtype: Dtype = None,
+    config: Configs = None,
     shape: Shapes = None,
     threads: Threads = None,
     winograd: Annotated[bool, typer.Option(help="Use Winograd's algorithm where it is faster.")] = True,
@@ -26,10 +38,9 @@ def compile(
     """Compile a model to an executable file."""
     if is_executable(model):
         raise Error(f"'{model}' is already compiled; give an ONNX model")
-    if output.exists() and output.samefile(model):
-        raise Error(f"the output '{output}' would overwrite the model")
+    check_not_overwriting(output, model)
     start = time.perf_counter()
-    open_model(model, parse_shapes(shape), target, offload, dtype, threads=threads, winograd=winograd, dump=dump).save(
-        output
-    )
+    open_model(
+        model, parse_shapes(shape), target, offload, dtype, config, threads=threads, winograd=winograd, dump=dump
+    ).save(output)
     print(f"wrote {output} in {time.perf_counter() - start:.1f} s", file=sys.stderr)

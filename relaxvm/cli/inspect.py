@@ -1,23 +1,32 @@
 import json
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from relaxvm import Executable
-from relaxvm.cli.options import Dtype, Model, Offload, Shapes, Target, open_model, parse_shapes
+from relaxvm.cli.options import (
+    AsJson,
+    Configs,
+    Dtype,
+    Model,
+    Offload,
+    Shapes,
+    Target,
+    open_model,
+    parse_shapes,
+)
 from relaxvm.vm.report import join_names
 
 
 def inspect(
     model: Model,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     target: Target = None,
     offload: Offload = None,
     dtype: Dtype = None,
+    config: Configs = None,
     shape: Shapes = None,
 ) -> None:
     """Show a model's signature, target, memory, kernels and bytecode."""
-    executable = open_model(model, parse_shapes(shape), target, offload, dtype)
+    executable = open_model(model, parse_shapes(shape), target, offload, dtype, config)
     description = _describe(executable)
     if as_json:
         print(json.dumps(description, indent=2))

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 
 import relaxvm
-from relaxvm import Error, Executable, files
-from relaxvm.vm.file_format import MAGIC
+from relaxvm import Error, Executable
+from relaxvm.vm.file_format import is_executable
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx model or an .rvm executable.")]
 Target = Annotated[
@@ -24,6 +24,11 @@ Offload = Annotated[
     typer.Option(metavar="BACKEND", help="cudnn, cublas, dnnl, onnxruntime or a plug-in. Repeat it, best first."),
 ]
 Dtype = Annotated[str | None, typer.Option(help="'float16' computes a float32 model in half precision.")]
+Configs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME:rows=4,vectors=2", help="Force the template or the config of a kernel, or of a node's."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 CudaGraph = Annotated[bool, typer.Option("--cuda-graph", help="Replay the calls as one CUDA graph.")]
 Shapes = Annotated[
     list[str] | None,
@@ -50,24 +55,46 @@ def parse_shapes(texts: list[str] | None) -> PinnedShapes:
     return shapes
 
 
-def is_executable(model: Path) -> bool:
-    with files.reading(model) as file:
-        return model.suffix == ".rvm" or file.read(len(MAGIC)) == MAGIC
+def parse_configs(texts: list[str]) -> dict[str, dict[str, int | str]]:
+    configs: dict[str, dict[str, int | str]] = {}
+    for text in texts:
+        name, _, listed = text.rpartition(":")
+        pairs = [[part.strip() for part in setting.split("=")] for setting in listed.split(",")]
+        if not name or not all(len(pair) == 2 and all(pair) for pair in pairs):
+            raise Error(f"cannot read --config '{text}'; write it like fused_matmul_add:rows=4,vectors=2")
+        configs.setdefault(name, {}).update({key: int(value) if value.isdecimal() else value for key, value in pairs})
+    return configs
+
+
+def check_not_overwriting(output: Path | None, *sources: Path | None) -> None:
+    for source in sources if output and output.exists() else ():
+        if output and source and source.exists() and output.samefile(source):
+            raise Error(f"the output '{output}' would overwrite the model or its inputs")
 
 
 def open_model(
-    model: Path, shapes: PinnedShapes, target: str | None, offload: list[str] | None, dtype: str | None, **options: Any
+    model: Path,
+    shapes: PinnedShapes,
+    target: str | None,
+    offload: list[str] | None,
+    dtype: str | None,
+    config: list[str] | None,
+    **options: Any,
 ) -> Executable:
     """Loads an executable, or compiles an ONNX model."""
-    if not is_executable(model):
-        backends = [name.strip() for names in offload or [] for name in names.split(",") if name.strip()]
-        with _showing_progress() as progress:
-            options |= {"shapes": shapes, "offload": backends, "dtype": dtype, "progress": progress}
-            return relaxvm.compile(model, target or "llvm", **options)
-    for option, value in (("target", target), ("offload", offload), ("dtype", dtype)):
+    if is_executable(model):
+        refuse_options(model, "already compiled", target=target, offload=offload, dtype=dtype, config=config)
+        return relaxvm.load(model)
+    backends = [name.strip() for names in offload or [] for name in names.split(",") if name.strip()]
+    options |= {"offload": backends, "dtype": dtype, "configs": parse_configs(config) if config else None}
+    with _showing_progress() as progress:
+        return relaxvm.compile(model, target or "llvm", shapes=shapes, progress=progress, **options)
+
+
+def refuse_options(model: Path, what_it_is: str, **options: object) -> None:
+    for option, value in options.items():
         if value:
-            raise Error(f"'{model}' is already compiled, so --{option} does not apply")
-    return relaxvm.load(model)
+            raise Error(f"'{model}' is {what_it_is}, so --{option} does not apply")
 
 
 @contextmanager

@@ -4,9 +4,10 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from relaxvm import VirtualMachine
-from relaxvm.cli.arrays import read_arrays, write_arrays
+from relaxvm import VirtualMachine, files
+from relaxvm.cli.arrays import read_arrays
 from relaxvm.cli.options import (
+    Configs,
     CudaGraph,
     Dtype,
     Inputs,
@@ -15,6 +16,7 @@ from relaxvm.cli.options import (
     Shapes,
     Target,
     Threads,
+    check_not_overwriting,
     open_model,
     parse_shapes,
 )
@@ -30,17 +32,21 @@ def run(
     target: Target = None,
     offload: Offload = None,
     dtype: Dtype = None,
+    config: Configs = None,
     shape: Shapes = None,
     threads: Threads = None,
     cuda_graph: CudaGraph = False,
 ) -> None:
     """Run a model, and save or print its outputs."""
+    check_not_overwriting(output, model, inputs)
     arrays = read_arrays(inputs) if inputs else {}
-    executable = open_model(model, parse_shapes(shape), target, offload, dtype)
+    executable = open_model(model, parse_shapes(shape), target, offload, dtype, config)
     results = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph).run(arrays)
     named = {spec.name: result for spec, result in zip(executable.outputs, results, strict=True)}
     if output:
-        write_arrays(output, named)
+        with files.writing_arrays(output) as add:
+            for name, result in named.items():
+                add(name, result)
     for name, result in named.items():
         print(f"{name}: {result.dtype}{format_shape(result.shape)}")
         if not output:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from relaxvm.codegen import notes
 from relaxvm.codegen.kernels import KernelTable
 from relaxvm.codegen.memory_plan import Slot, plan_memory
 from relaxvm.errors import Source
@@ -159,16 +160,14 @@ class _Emitter:
         self.known[node.output] = output
         if node.output.tensor.size == 0:
             return
-        tensors = (*map(self.value, node.inputs), output)
-        if node.op is ops.OFFLOADED:
-            self.code.append(Call(node.attrs["backend"], self.kernels.use_offload(node), tensors, None, node.sources))
-            return
-        (group,) = node.regions
-        kind, name, numbers = self.kernels.use(group)
-        args = (*tensors, *map(self.dim, numbers))
-        lookups = [member.sources[0] if member.op in ops.LOOKUPS and member.sources else None for member in group.nodes]
-        has_lookups = any(member.op in ops.LOOKUPS for member in group.nodes)
-        self.code.append(Call(kind, name, args, None, node.sources, tuple(lookups) if has_lookups else ()))
+        members = [member for group in node.regions for member in group.nodes]
+        use = self.kernels.use(*node.regions) if node.op is ops.FUSED else self.kernels.use_offload(node)
+        args = (*map(self.value, node.inputs), output, *map(self.dim, [*use.symbols, *use.launch]))
+        lookups = [member.sources[0] if member.op in ops.LOOKUPS and member.sources else None for member in members]
+        has_lookups = any(member.op in ops.LOOKUPS for member in members)
+        if held := notes.tensors_held(node.output, use.symbols):  # only an imported model's `main` has any
+            self.kernels.notes.tensors[str(len(self.code))] = held
+        self.code.append(Call(use.kind, use.name, args, None, node.sources, tuple(lookups) if has_lookups else ()))
 
     def _vm_operation(self, node: Node, args: list[Operand]) -> Sequence[Operand]:
         op, attrs = node.op, node.attrs
@@ -196,8 +195,8 @@ class _Emitter:
         return {ops.IF: self._branch, ops.LOOP: self._loop, ops.FOREIGN: self._foreign_call}[op](node, *args)
 
     def _foreign_call(self, node: Node, *args: Operand) -> Sequence[Operand]:
-        returned = self.register()
-        self.code.append(Call(node.attrs["backend"], self.kernels.use_offload(node), args, returned, node.sources))
+        returned, use = self.register(), self.kernels.use_offload(node)
+        self.code.append(Call(use.kind, use.name, args, returned, node.sources))
         results = self.items(returned, len(node.outputs))
         for result, (dtype, shape) in zip(results, node.attrs["results"], strict=True):
             sizes = self.builtin("make_tuple", *(Literal("?") if size is None else self.dim(size) for size in shape))

@@ -3,40 +3,44 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import fields, is_dataclass
 from typing import NamedTuple
 
-from relaxvm.codegen import templates
+from relaxvm.codegen import notes, templates
+from relaxvm.codegen.choice import GENERIC, Choice, check_honoured, forced
 from relaxvm.codegen.cuda import templates as gpu_templates
 from relaxvm.codegen.cuda.builder import GpuBuilder
 from relaxvm.codegen.target import CudaTarget, Target
-from relaxvm.codegen.templates import loops
 from relaxvm.codegen.tir import Kernel
 from relaxvm.codegen.tir_builder import KernelBuilder, scratch_bytes
+from relaxvm.codegen.tir_printer import format_kernel
 from relaxvm.codegen.workload import Workload
-from relaxvm.ir import dims
+from relaxvm.ir import cost, dims
 from relaxvm.ir.dims import Dim, Symbol, Symbolic
 from relaxvm.ir.graph import Node, Region, Value
 from relaxvm.ir.naming import name_of
+from relaxvm.ir.printer import format_attribute
 from relaxvm.ir.types import symbols_in
 from relaxvm.vm.executable import Offload
+from relaxvm.vm.notes import KernelNote, Notes
 
 
 class KernelUse(NamedTuple):
-    """How to call a kernel for one group."""
+    """How to call a kernel or a library for one node."""
 
     kind: str
     name: str
-    numbers: list[Dim]  # its dimensions, then a CPU's scratch bytes or a GPU's grid
+    symbols: list[Symbol]
+    launch: Sequence[Dim] = ()  # a CPU's scratch bytes, or a GPU's grid
 
 
 class KernelTable:
-    def __init__(self, target: Target | CudaTarget, use_templates: bool = True) -> None:
-        self.target = target
-        self.use_templates = use_templates
+    def __init__(self, target: Target | CudaTarget, only_choice: Choice | None = None) -> None:
+        self.target, self._only_choice = target, only_choice
         self.kernels: dict[Hashable, Kernel] = {}
         self.offloads: dict[str, Offload] = {}
+        self.notes = Notes()
         self._offload_names: dict[Hashable, str] = {}
         self._name_counts: Counter[tuple[str, str]] = Counter()
 
@@ -48,15 +52,20 @@ class KernelTable:
         kernel = self.kernels[key]
         own_symbols = dict(zip(kernel.dims, symbols, strict=True))
         launch = [dims.substitute(size, own_symbols) for size in kernel.grid or [scratch_bytes(kernel.scratch)]]
-        return KernelUse("cuda" if kernel.grid else "llvm", kernel.name, [*symbols, *launch])
+        return KernelUse("cuda" if kernel.grid else "llvm", kernel.name, symbols, launch)
 
-    def use_offload(self, node: Node) -> str:
-        name, backend, spec = (node.attrs[key] for key in ("name", "backend", "spec"))
-        key = name, backend, spec if isinstance(spec, bytes) else repr(spec), tuple(value.type for value in node.inputs)
+    def use_offload(self, node: Node) -> KernelUse:
+        label, backend, spec = (node.attrs[key] for key in ("name", "backend", "spec"))
+        types, flops = tuple(value.type for value in node.inputs), node.attrs.get("flops", 0)
+        symbols = dims.in_order(symbols_in([flops, node.attrs.get("type")]))
+        key = label, backend, spec if isinstance(spec, bytes) else repr(spec), types, flops, *symbols
         if key not in self._offload_names:
-            self._offload_names[key] = f"{self._numbered(name, backend)}_{backend}"
-            self.offloads[self._offload_names[key]] = Offload(backend, spec)
-        return self._offload_names[key]
+            name = self._offload_names[key] = f"{self._numbered(label, backend)}_{backend}"
+            self.offloads[name] = Offload(backend, spec)
+            summary = f"{label}({', '.join(map(str, types))}) on {backend}"
+            graph = f"{summary}\n{format_attribute('spec', spec)}"
+            self.notes.kernels[name] = KernelNote(backend, {}, "library", notes.formula(flops, symbols), graph)
+        return KernelUse(backend, self._offload_names[key], symbols)
 
     def _numbered(self, name: str, backend: str = "") -> str:
         earlier = self._name_counts[name, backend]
@@ -64,13 +73,20 @@ class KernelTable:
         return f"{name}_{earlier}" if earlier else name
 
     def _build(self, group: Region, symbols: list[Symbol]) -> Kernel:
-        workload = Workload(group)
+        workload, target = Workload(group), self.target
         kernel = Kernel(self._numbered(name_of(group.nodes)), workload.buffers, symbols)
-        if isinstance(self.target, CudaTarget):
-            gpu_templates.choose_template(workload)(GpuBuilder(kernel), workload)
+        if isinstance(target, CudaTarget):
+            choice = self._only_choice or gpu_templates.choose_template(workload)
+            choice.emit(GpuBuilder(kernel), workload)
         else:
-            template = templates.choose_template(workload, self.target) if self.use_templates else loops.naive
-            template(KernelBuilder(kernel, self.target), workload)
+            choice = self._only_choice or templates.choose_template(workload, target)
+            choice.emit(KernelBuilder(kernel, target), workload)
+        if workload.anchor:
+            check_honoured(choice, workload.anchor)
+        how = "forced" if forced(workload.anchor) else "generic" if choice.template == GENERIC else "default"
+        flops = notes.formula(cost.flops(group.nodes), symbols)
+        texts = notes.describe(group), format_kernel(kernel)
+        self.notes.kernels[kernel.name] = KernelNote(choice.template, dict(choice.config), how, flops, *texts)
         return kernel
 
 
@@ -91,4 +107,4 @@ def _structure(group: Region, symbols: list[Symbol]) -> Hashable:
         return repr(item)
 
     nodes = [(node.op.name, node.inputs, sorted(node.attrs.items()), node.output.type) for node in group.nodes]
-    return describe([[param.type for param in group.params], nodes])
+    return describe([[param.type for param in group.params], nodes, [dict(forced(node)) for node in group.nodes]])

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import onnx
-import onnx.inliner
 from onnx import AttributeProto
 
 from relaxvm.errors import Error, Source
-from relaxvm.frontend.model_file import read_model, read_tensor, with_data
+from relaxvm.frontend.model_file import read_model, read_tensor, with_data, with_functions_inlined
 from relaxvm.frontend.registry import Converter, dtype_of, find_converter, is_supported
 from relaxvm.frontend.signature import input_types
+from relaxvm.ir import aliases
 from relaxvm.ir.builder import adopt, as_value, attributed_to, tentatively, trace_function
-from relaxvm.ir.graph import Module, Value
+from relaxvm.ir.graph import Alias, Module, Value
 
 OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -44,16 +44,12 @@ def import_model(
     opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), newest)
     if not OLDEST_OPSET <= opset <= newest:
         raise Error(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
-    if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise Error(f"cannot inline the model's functions: {error}") from None
+    model = with_functions_inlined(model)
     if fallback is None:
         _check_support(model.graph, opset)
     inputs = input_types(model.graph, shapes)
-    importer = _Importer(opset, folder, fallback(model) if fallback else None)
-    function = trace_function("main", inputs, lambda *args: importer.graph(model.graph, ChainMap(), *args))
+    importer = _Importer(model.graph, opset, folder, fallback(model) if fallback else None)
+    function = trace_function("main", inputs, lambda *args: importer.graph(importer.main, ChainMap(), *args))
     function.result_names = [output.name for output in model.graph.output]
     for output, value in zip(model.graph.output, function.body.results, strict=True):
         if (declared := output.type.tensor_type.elem_type) and dtype_of(declared) != value.dtype:
@@ -110,8 +106,8 @@ def _parameters(converter: Converter) -> Mapping[str, inspect.Parameter]:
 
 
 class _Importer:
-    def __init__(self, opset: int, folder: Path | None, fallback: Fallback | None) -> None:
-        self.opset, self.folder, self.fallback = opset, folder, fallback
+    def __init__(self, main: onnx.GraphProto, opset: int, folder: Path | None, fallback: Fallback | None) -> None:
+        self.main, self.opset, self.folder, self.fallback = main, opset, folder, fallback
 
     def graph(self, graph: onnx.GraphProto, outer: Scope, *args: Any) -> list[Value]:
         if graph.sparse_initializer:
@@ -126,6 +122,9 @@ class _Importer:
                 self._node(node, scope)
             except Error as error:
                 raise Error(f"{_source(node)}: {error}") from error.__cause__
+        for name, value in scope.maps[0].items() if graph is self.main else ():
+            if isinstance(value, Value):
+                aliases.add(value, [Alias(name)])
         return [_find(scope, output.name) for output in graph.output]
 
     def _initializer(self, tensor: onnx.TensorProto) -> object:

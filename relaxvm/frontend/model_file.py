@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
@@ -37,6 +38,13 @@ def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
     if not model.graph.output or not model.opset_import:
         raise Error(f"{name} is not a whole ONNX model: it has no {'opset' if model.graph.output else 'outputs'}")
     return model, folder
+
+
+def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(f"cannot inline the model's functions: {error}") from None
 
 
 @contextmanager

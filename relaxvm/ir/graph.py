@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from relaxvm.errors import Error, Source
-from relaxvm.ir.dims import Shape, Symbol
+from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.primitive import Primitive
 from relaxvm.ir.types import Signature, TensorType, Type, symbols_in
 
@@ -25,6 +25,17 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
     return method
 
 
+class Alias(NamedTuple):
+    """A tensor of the user's model, and the steps that turn it into some value."""
+
+    name: str
+    steps: tuple[tuple[str, Shape], ...] = ()
+
+    def then(self, step: str, sizes: Sequence[Dim]) -> Alias:
+        is_repeated = step == "reshape" and self.steps and self.steps[-1][0] == step
+        return Alias(self.name, (*self.steps[: -1 if is_repeated else None], (step, tuple(sizes))))
+
+
 @dataclass(eq=False, repr=False)
 class Value:
     """A parameter, a node's result or a constant. It is identified by identity; `name` is a label."""
@@ -33,6 +44,7 @@ class Value:
     name: str = ""
     node: Node | None = None
     data: np.ndarray | None = None  # a constant's read-only contents
+    aliases: tuple[Alias, ...] = ()
 
     @property
     def tensor(self) -> TensorType:
@@ -84,6 +96,7 @@ class Node:
     regions: list[Region] = field(default_factory=list)
     defines: tuple[Symbol, ...] = ()  # sizes that are known only once this node has run
     sources: tuple[Source, ...] = ()
+    config: dict[str, Any] | None = None  # of an anchor: what its kernel's template is forced to
 
     @property
     def output(self) -> Value:

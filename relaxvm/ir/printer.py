@@ -17,7 +17,7 @@ def format_module(module: Module) -> str:
     )
 
 
-def _format_attribute(name: str, value: Any) -> str:
+def format_attribute(name: str, value: Any) -> str:
     if isinstance(value, Condition):
         return f"{value.relation}({value.left}, {value.right})"
     if isinstance(value, bytes):
@@ -46,7 +46,7 @@ class _Printer:
 
     def node(self, node: Node, indent: str) -> Iterator[str]:
         args = [self.use(value) for value in node.inputs]
-        args += [_format_attribute(*item) for item in node.attrs.items() if not isinstance(item[1], Signature)]
+        args += [format_attribute(*item) for item in node.attrs.items() if not isinstance(item[1], Signature)]
         targets = ", ".join(map(self.define, node.outputs) if node.outputs else map(str, node.defines))
         comment = "  # " + ", ".join(repr(source.name) for source in node.sources) if node.sources else ""
         yield f"{indent}{targets}{' = ' * bool(targets)}{node.op.name}({', '.join(args)}){comment}"

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from relaxvm.errors import Error, Source
-from relaxvm.ir import ops
+from relaxvm.ir import cost, ops
 from relaxvm.ir.builder import as_value, attributed_to, collecting
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.naming import name_of
@@ -119,6 +119,7 @@ class _Partitioner:
             inputs = [as_value(value) for value in given]
             _check_inputs([*inputs, *(value for new in preparation for value in new.uses())], subgraph)
             attrs = {"backend": subgraph.name, "spec": _as_stored(spec), "name": name_of(members)}
+            attrs["flops"] = cost.flops(members)
         sources = merge_sources(*(member.sources for member in members))
         call = Node(ops.OFFLOADED, inputs, attrs | {"type": node.output.type}, node.outputs, sources=sources)
         call.output.node = call

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Hashable
 from dataclasses import replace
 
-from relaxvm.ir import ops
+from relaxvm.ir import aliases, ops
 from relaxvm.ir.builder import CHECK, attributed_to, collecting, emit
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.primitive import Kind
@@ -57,7 +57,9 @@ def _merge_duplicates(region: Region, seen: ChainMap[Hashable, Node], merged: di
             kept.append(node)
         elif node.op is not CHECK:
             first.sources = merge_sources(first.sources, node.sources)
-            merged.update(zip(node.outputs, first.outputs, strict=True))
+            for duplicate, original in zip(node.outputs, first.outputs, strict=True):
+                merged[duplicate] = original
+                aliases.add(original, duplicate.aliases)
     region.nodes, region.results = kept, [merged.get(value, value) for value in region.results]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from relaxvm.ir import dims, ops
 from relaxvm.ir.axes import permuted
-from relaxvm.ir.builder import adopt, emit
+from relaxvm.ir.builder import adopt, emit, emit_node
 from relaxvm.ir.graph import Node, Region, Value
 from relaxvm.ir.patterns import Match, Pattern, scalar_constant
 from relaxvm.transform.rewrite import Uses, rewrite
@@ -110,6 +110,8 @@ def pack_weights(body: Region, choose_packing: Callable[[Node], ops.Packing]) ->
         if key not in packed:
             packed[key] = adopt(ops.pack(weights.data, axis, groups, packing))
         unpacked = emit(ops.UNPACK, packed[key], shape=weights.shape, column_axis=axis, winograd=packing.winograd)
-        return emit(node.op, x, unpacked, **node.attrs)
+        product = emit_node(node.op, [x, unpacked], **node.attrs)
+        product.config = node.config
+        return product.output
 
     rewrite(body, {ops.CONV: [pack], ops.MATMUL: [pack]})

@@ -60,6 +60,7 @@ class Executable:
     _images: dict[str, bytes] = field(default_factory=dict)  # "cubin" and "ptx"
     _offloads: dict[str, Offload] = field(default_factory=dict)
     _refusals: list[Refusal] = field(default_factory=list)
+    _notes: bytes = b""  # packed, since few users of an executable read them
 
     @property
     def inputs(self) -> list[TensorSpec]:

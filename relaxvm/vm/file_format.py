@@ -64,6 +64,7 @@ def save(executable: Executable, path: files.PathLike) -> None:
             for name, (backend, spec) in executable._offloads.items()
         ],
         "refusals": executable._refusals,
+        "notes": place(executable._notes),
     }
     text = json.dumps(manifest, separators=(",", ":")).encode()
     text += b" " * (-(_HEADER.size + len(text)) % memory.ALIGNMENT)
@@ -72,6 +73,11 @@ def save(executable: Executable, path: files.PathLike) -> None:
         checksum = zlib.crc32(section, checksum)
     with files.replacing(path) as file:
         file.writelines([_HEADER.pack(MAGIC, VERSION, checksum, len(text), data_size), text, *sections])
+
+
+def is_executable(path: files.PathLike) -> bool:
+    with files.reading(path) as file:
+        return os.fspath(path).endswith(".rvm") or file.read(len(MAGIC)) == MAGIC
 
 
 def load(path: str | os.PathLike[str]) -> Executable:
@@ -105,7 +111,7 @@ def load(path: str | os.PathLike[str]) -> Executable:
 def _upgraded(manifest: dict[str, Any], version: int) -> dict[str, Any]:
     if version > 1:
         return manifest
-    added: dict[str, Any] = {"images": {}, "offloads": [], "refusals": []}
+    added: dict[str, Any] = {"images": {}, "offloads": [], "refusals": [], "notes": {"offset": 0, "size": 0}}
     if added.keys() & manifest.keys():  # the checksum does not cover the version
         raise ValueError("it is newer than its header says")
     return manifest | added
@@ -127,6 +133,7 @@ def _decode(manifest: dict[str, Any], data: np.ndarray) -> Executable:
             for entry in manifest["offloads"]
         },
         [Refusal(Source(*node), backend, reason) for node, backend, reason in manifest["refusals"]],
+        section(manifest["notes"]).tobytes(),
     )
 
 

@@ -67,7 +67,7 @@ class Libraries:
         call, recent = kernel_call.call, self._prepared[kernel_call.call.callee]
         operands = tuple(
             Operand(tensor.dtype, tensor.shape, isinstance(arg, Constant))
-            for tensor, arg in zip(kernel_call.tensors, call.args, strict=True)
+            for tensor, arg in zip(kernel_call.tensors, call.args, strict=False)
         )
         run: Run
         if operands in recent:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from relaxvm.errors import Error
@@ -59,13 +60,8 @@ class VirtualMachine:
     def profile(self, name: str, *args: Any, repeat: int = 10, warmup: int = 2) -> Report:
         """Times each call that the function makes: the median of `repeat` runs, after `warmup` more."""
         counts = timing.check_count("repeat", repeat, 1), timing.check_count("warmup", warmup, 0)
-        function = self._executable._function(name)
-        context = self._take_context()
-        try:
-            with context.receiving(function, args) as inputs:
-                return profiler.profile(context, name, inputs, *counts)
-        finally:
-            self._idle_contexts.append(context)
+        with self._receiving(name, args) as (context, inputs):
+            return profiler.profile(context, name, inputs, *counts)
 
     def time_evaluator(
         self, name: str, *, number: int = 1, repeat: int = 10, warmup: int = 1
@@ -91,6 +87,15 @@ class VirtualMachine:
             return self._idle_contexts.pop()
         except IndexError:  # other threads are using them all
             return self._new_context()
+
+    @contextmanager
+    def _receiving(self, name: str, args: Sequence[Any]) -> Iterator[tuple[Context, list[Tensor]]]:
+        function, context = self._executable._function(name), self._take_context()
+        try:
+            with context.receiving(function, args) as inputs:
+                yield context, inputs
+        finally:
+            self._idle_contexts.append(context)
 
     def _call(self, function: Function, args: Sequence[Any]) -> list[Any]:
         context = self._take_context()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from relaxvm import files
 from relaxvm.errors import Error
 
 VERSION = 1
@@ -23,7 +25,12 @@ NAME, DURATION, PERCENT, DEVICE, COUNT, SHAPES = _LEADING_COLUMNS = (
     "Argument Shapes",
 )
 SPREAD, NODES = "Spread (us)", "Nodes"
+# What `explain` adds to calls, and to the configuration.
+FLOPS, BYTES, SPEED, ROOFLINE, TEMPLATE = "FLOPs", "Bytes", "GFLOP/s", "Roofline (%)", "Template"
+PEAK, BANDWIDTH = "Peak GFLOP/s", "Bandwidth (GB/s)"
+
 _NODES_WIDTH = 60
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Duration(float):
@@ -55,30 +62,55 @@ class Report:
     calls: list[Row]
     device_metrics: dict[str, Row]
     configuration: Row
+    warnings: list[str] = field(default_factory=list)
+    tir: dict[str, str] = field(default_factory=dict)  # by the kernel's name
 
     def table(self, sort: bool = True, aggregate: bool = True, col_sums: bool = True) -> str:
         """`aggregate` merges the rows that share a name, shapes and device; `sort` puts the longest first."""
-        rows = _aggregate(self.calls) if aggregate else list(self.calls)
+        rows = aggregated(self.calls) if aggregate else list(self.calls)
         if sort:
-            rows.sort(key=lambda row: -float(row.get(DURATION, 0)))
+            rows.sort(key=duration, reverse=True)
         footer: list[Row] = [{NAME: "-" * 10}]
         if col_sums:
             sums = _merge([{key: row[key] for key in (DURATION, PERCENT, COUNT) if key in row} for row in rows])
             footer.append(sums | {NAME: "Sum"})
         footer += self.device_metrics.values()
-        extras = dict.fromkeys(key for row in rows + footer for key in row if key not in _LEADING_COLUMNS)
-        columns = [_format_column(key, rows + footer) for key in (*_LEADING_COLUMNS, *extras)]
-        lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+        lines = format_rows(columns_of([dict.fromkeys(_LEADING_COLUMNS, ""), *rows, *footer]), rows + footer)
         lines += ["", "Configuration", "-" * 13]
-        return "\n".join(lines + [f"{key}: {_format_metric(value)}" for key, value in self.configuration.items()])
+        lines += [format_metric(f"{key}: {format_metric(value)}") for key, value in self.configuration.items()]
+        return "\n".join(
+            lines + [""] * bool(self.warnings) + [f"Warning: {format_metric(text)}" for text in self.warnings]
+        )
 
     def csv(self) -> str:
         """One row for each call, with the headers in alphabetical order."""
-        text = io.StringIO()
-        writer = csv.DictWriter(text, sorted({key for call in self.calls for key in call}), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.calls)
+        text, columns = io.StringIO(), sorted(columns_of(self.calls))
+        rows: list[Sequence[Metric]] = [columns, *([call.get(key, "") for key in columns] for call in self.calls)]
+        csv.writer(text, lineterminator="\n").writerows([map(_not_a_formula, row) for row in rows])
         return text.getvalue()
+
+    def node_table(self, sort: bool = True) -> str:
+        """One row for each kernel call, by its source nodes, in the columns of TVM's debug executor."""
+        from relaxvm.vm.views.nodes import node_table
+
+        return node_table(self, sort)
+
+    def trace(self) -> str:
+        """Chrome's trace JSON, which Perfetto opens."""
+        from relaxvm.vm.views.trace import trace
+
+        return trace(self)
+
+    def html(self) -> str:
+        """A page that needs no other file."""
+        from relaxvm.vm.views.profile_page import profile_page
+
+        return profile_page(self)
+
+    def _repr_html_(self) -> str:
+        from relaxvm.vm.views.page import for_notebook
+
+        return for_notebook(self.html())
 
     def json(self) -> str:
         return json.dumps(
@@ -86,6 +118,7 @@ class Report:
                 "calls": [_encode_row(call) for call in self.calls],
                 "device_metrics": {device: _encode_row(row) for device, row in self.device_metrics.items()},
                 "configuration": _encode_row(self.configuration),
+                **{key: value for key, value in (("warnings", self.warnings), ("tir", self.tir)) if value},
             }
         )
 
@@ -102,14 +135,27 @@ class Report:
         if configuration.get(FORMAT, VERSION) != VERSION:
             raise Error(f"the report has format {configuration[FORMAT]}, but this relaxvm reads {VERSION}; upgrade it")
         devices = _as_object(document.get("device_metrics", {}), "device_metrics")
+        warnings, tir = document.get("warnings", []), _as_object(document.get("tir", {}), "tir")
+        if not isinstance(warnings, list) or not all(isinstance(text, str) for text in [*warnings, *tir.values()]):
+            raise Error("the report's warnings and TIR must be strings")
         return Report(
             [_decode_row(call, f"call {number}") for number, call in enumerate(document["calls"])],
             {device: _decode_row(row, f"device '{device}'") for device, row in devices.items()},
             configuration,
+            warnings,
+            tir,
         )
 
     def __repr__(self) -> str:
         return self.table()
+
+
+def read_report(path: files.PathLike) -> Report:
+    with files.reading(path) as file:
+        try:
+            return Report.from_json(file.read())
+        except Error as error:
+            raise Error(f"'{path}' is not a profile that was saved as JSON: {error}") from None
 
 
 def join_names(names: Iterable[str]) -> str:
@@ -117,10 +163,47 @@ def join_names(names: Iterable[str]) -> str:
     return ", ".join('"' + name.replace('"', '""') + '"' if {*name} & {*',"\n'} else name for name in names)
 
 
-def _aggregate(calls: Sequence[Row]) -> list[Row]:
+def split_names(text: str) -> list[str]:
+    return [
+        quoted.replace('""', '"') or plain
+        for quoted, plain in re.findall(r'(?:"((?:[^"]|"")+)"|([^,]+))(?:, |$)', text)
+    ]
+
+
+def duration(row: Row, column: str = DURATION) -> float:
+    value = row.get(column, 0)
+    return 0 if isinstance(value, str) else max(float(value), 0)
+
+
+def is_builtin(row: Row) -> bool:
+    return str(row.get(NAME)).startswith("vm.builtin.")
+
+
+def identity(row: Row) -> tuple[Metric | None, ...]:
+    return row.get(NAME), row.get(SHAPES), row.get(DEVICE)
+
+
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    """Those that any row has, in the table's order. The nodes come last, because they are long."""
+    present = dict.fromkeys(key for row in rows for key in row)
+    return sorted(
+        present, key=lambda key: _LEADING_COLUMNS.index(key) if key in _LEADING_COLUMNS else 99 + (key == NODES)
+    )
+
+
+def format_rows(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    return ["  ".join(cells).rstrip() for cells in zip(*(_format_column(key, rows) for key in columns), strict=True)]
+
+
+def _not_a_formula(value: Metric) -> Metric:
+    """Spreadsheets run a cell that starts like a formula, and show one that starts with an apostrophe."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+
+
+def aggregated(calls: Sequence[Row]) -> list[Row]:
     groups: dict[tuple[Metric | None, ...], list[Row]] = {}
     for call in calls:
-        groups.setdefault((call.get(NAME), call.get(SHAPES), call.get(DEVICE)), []).append(call)
+        groups.setdefault(identity(call), []).append(call)
     return [_merge(group) for group in groups.values()]
 
 
@@ -136,15 +219,15 @@ def _merge(rows: Sequence[Row]) -> Row:
     return merged
 
 
-def _format_metric(value: Metric) -> str:
+def format_metric(value: Metric) -> str:
     if isinstance(value, float):
         return f"{value:.2f}"
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
 
 
 def _format_column(key: str, rows: Sequence[Row]) -> list[str]:
-    cells = [key, *(_format_metric(row.get(key, "")) for row in rows)]
-    if key == NODES:
+    cells = [format_metric(key), *(format_metric(row.get(key, "")) for row in rows)]
+    if key in (NODES, "Node Name"):
         cells = [cell if len(cell) <= _NODES_WIDTH else cell[: _NODES_WIDTH - 3] + "..." for cell in cells]
     is_numeric = any(isinstance(row.get(key), int | float) for row in rows)
     width = max(map(len, cells))

@@ -14,7 +14,7 @@ from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.templates import winograd
 from relaxvm.ir import ops
 from relaxvm.ir.builder import emit
-from tests.support import ON_A_GPU, RUNNABLE_TARGETS, assert_close, both_devices, module_of, naive, normal, run
+from tests.support import NAIVE, ON_A_GPU, RUNNABLE_TARGETS, assert_close, both_devices, module_of, naive, normal, run
 
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 67]
 
@@ -104,7 +104,7 @@ def test_packed_weights_still_mean_what_they_did(monkeypatch):
 
     monkeypatch.setattr(winograd, "pays_off", lambda *_: True)
     x = normal(1, 7, 6, 5)
-    packed = pipeline.build(module_of(body, x), parse_target("llvm"), use_templates=False)
+    packed = pipeline.build(module_of(body, x), parse_target("llvm"), only_choice=NAIVE)
     assert_close(run(packed, x), run(naive(module_of(body, x)), x), atol=1e-4)
 
 

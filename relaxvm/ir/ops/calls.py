@@ -30,7 +30,7 @@ def _infer_foreign(typing: Typing, *inputs: Type, results: Sequence[Promise], **
 # The region captures nothing but scalar constants.
 FUSED = Primitive("fused", Kind.VM, _infer_fused)
 # A backend computes a subgraph, which it compiled to `spec`.
-OFFLOADED = Primitive("offloaded", Kind.VM, lambda typing, *inputs, backend, spec, name, type: type)
+OFFLOADED = Primitive("offloaded", Kind.VM, lambda typing, *inputs, backend, spec, name, flops, type: type)
 # A backend computes an operator that the IR cannot express, and allocates the results itself.
 FOREIGN = Primitive("foreign", Kind.VM, _infer_foreign)
 

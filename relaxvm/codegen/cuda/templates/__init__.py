@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 
-from relaxvm.codegen.cuda.builder import GpuBuilder, lanes_for
+from relaxvm.codegen.choice import GENERIC, Choice, forced, setting
+from relaxvm.codegen.cuda.builder import lanes_for
 from relaxvm.codegen.cuda.templates import attention, columns, elementwise, product, rows, tiles
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import ops
 from relaxvm.ir.graph import Node
 
-Template = Callable[[GpuBuilder, Workload], None]
-
-_ALWAYS: dict[object, Template] = {
-    ops.ATTENTION: attention.attention,
-    ops.SOFTMAX: rows.softmax,
-    ops.LAYER_NORM: rows.layer_norm,
-    ops.CUMSUM: rows.cumsum,
+_SIDES = (16, 32, 64, 128)  # that may be forced
+_GENERIC = Choice(GENERIC, elementwise.by_definition)
+_ALWAYS = {
+    ops.ATTENTION: Choice("attention", attention.attention),
+    ops.SOFTMAX: Choice("rows", rows.softmax),
+    ops.LAYER_NORM: Choice("rows", rows.layer_norm),
+    ops.CUMSUM: Choice("rows", rows.cumsum),
 }
 
 
-def choose_template(workload: Workload) -> Template:
+def choose_template(workload: Workload) -> Choice:
     anchor = workload.anchor
     if anchor is None:
-        return elementwise.without_anchor
-    if anchor.op is ops.MATMUL:
-        return columns.matmul if columns.suits_matmul(anchor) else product.matmul
-    if anchor.op is ops.CONV and product.suits_conv(anchor):
-        return product.conv
+        return Choice(GENERIC, elementwise.without_anchor)
+    wanted = forced(anchor).get("template")
+    if wanted == GENERIC:
+        return _GENERIC
+    if anchor.op is ops.MATMUL and (wanted == "columns" if wanted else columns.suits_matmul(anchor)):
+        return Choice("columns", columns.matmul)
+    if anchor.op is ops.MATMUL or (anchor.op is ops.CONV and product.suits_conv(anchor)):
+        template, tile = product.matmul if anchor.op is ops.MATMUL else product.conv, _tile(anchor)
+        return Choice(anchor.op.name, partial(template, tile=tile), tile._asdict())
     if anchor.op is ops.REDUCE and rows.suits_reduction(anchor):
-        return rows.reduce
+        return Choice("rows", rows.reduce)
     if anchor.op is ops.REDUCE and columns.suits_reduction(anchor):
-        return columns.reduce
-    return _ALWAYS.get(anchor.op, elementwise.by_definition)
+        return Choice("columns", columns.reduce)
+    return _ALWAYS.get(anchor.op, _GENERIC)
 
 
 def choose_packing(node: Node) -> ops.Packing:
     """Panels as wide as what neighbouring threads, or one thread's lanes, read together."""
     if node.op is ops.CONV and not product.suits_conv(node):
         return ops.Packing(lanes_for(node.output.dtype))
-    return ops.Packing(tiles.choose_tile(node.output.dtype, *product.sizes(node)).columns)
+    return ops.Packing(_tile(node).columns)
+
+
+def _tile(node: Node) -> tiles.Tile:
+    default = tiles.choose_tile(node.output.dtype, *product.sizes(node))
+    return tiles.Tile(*(setting(node, name, side, _SIDES) for name, side in default._asdict().items()))

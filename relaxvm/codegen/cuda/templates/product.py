@@ -7,7 +7,7 @@ from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.cuda.builder import THREADS, GpuBuilder
-from relaxvm.codegen.cuda.templates.tiles import Sums, choose_tile
+from relaxvm.codegen.cuda.templates.tiles import Sums, Tile
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import dims, ops, scalar
 from relaxvm.ir.dims import Dim, Shape
@@ -33,7 +33,7 @@ def sizes(node: Node) -> tuple[Dim, Dim, Dim]:
     return dims.product(outer[:split]), dims.product(outer[split:]), columns
 
 
-def matmul(k: GpuBuilder, workload: Workload) -> None:
+def matmul(k: GpuBuilder, workload: Workload, tile: Tile) -> None:
     node = workload.anchor
     assert node is not None
     shape, split = node.output.shape, 0 if node.inputs[1].rank == 2 else node.output.rank - 2
@@ -49,10 +49,10 @@ def matmul(k: GpuBuilder, workload: Workload) -> None:
     def read_right(batch: Dim, step: Dim, column: Dim) -> Expr:
         return right(locate(batch, 0, 0)[:-2], step, column)
 
-    _emit(k, workload, node.inputs[0].shape[-1], read_left, read_right, locate)
+    _emit(k, workload, tile, node.inputs[0].shape[-1], read_left, read_right, locate)
 
 
-def conv(k: GpuBuilder, workload: Workload) -> None:
+def conv(k: GpuBuilder, workload: Workload, tile: Tile) -> None:
     node = workload.anchor
     assert node is not None
     x, weight = map(workload.operand, node.inputs)
@@ -71,12 +71,13 @@ def conv(k: GpuBuilder, workload: Workload) -> None:
     def read_weight(group: Dim, step: Dim, column: Dim) -> Expr:
         return weight[group * filters + column, *dims.unflatten(step, weight.shape[1:])]
 
-    _emit(k, workload, dims.product(weight.shape[1:]), read_image, read_weight, locate)
+    _emit(k, workload, tile, dims.product(weight.shape[1:]), read_image, read_weight, locate)
 
 
 def _emit(
     k: GpuBuilder,
     workload: Workload,
+    tile: Tile,
     depth: Dim,
     left: Operand,
     right: Operand,
@@ -84,7 +85,6 @@ def _emit(
 ) -> None:
     assert workload.anchor is not None
     dtype, (batches, rows, columns) = workload.anchor.output.dtype, sizes(workload.anchor)
-    tile = choose_tile(dtype, batches, rows, columns)
     grid = batches, dims.ceildiv(rows, tile.rows), dims.ceildiv(columns, tile.columns)
     with k.launch(grid, THREADS) as ((batch, down, across), thread):
         top, first = down * tile.rows, across * tile.columns

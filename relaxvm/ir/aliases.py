@@ -1,0 +1,45 @@
+"""Which tensors of the user's model a value holds, and in what layout. Rewrites hand this on, for `verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from relaxvm.dtypes import FLOATS
+from relaxvm.ir import dims, ops
+from relaxvm.ir.axes import inverse
+from relaxvm.ir.graph import Alias, Node, Region, Value
+from relaxvm.ir.patterns import scalar_constant
+
+
+def add(value: Value, aliases: Iterable[Alias]) -> None:
+    """Whatever a value was merely rearranged or widened from holds the same tensors."""
+    known = {alias.name for alias in value.aliases}
+    new = [alias for alias in aliases if alias.name not in known]
+    if not new or value.data is not None:
+        return
+    value.aliases = tuple(sorted([*value.aliases, *new], key=lambda alias: len(alias.steps)))
+    if node := value.producer(ops.TRANSPOSE):
+        add(node.inputs[0], (alias.then("transpose", inverse(node.attrs["perm"])) for alias in new))
+    elif node := value.producer(ops.RESHAPE):
+        add(node.inputs[0], (alias.then("reshape", node.inputs[0].shape) for alias in new))
+    elif (node := value.producer(ops.CAST)) and (node.inputs[0].dtype, value.dtype) == ("float16", "float32"):
+        add(node.inputs[0], new)
+
+
+def spread_forward(body: Region) -> None:
+    """Names the results of the layout changes and roundings that the compiler added."""
+    for node in body.nodes:
+        if node.inputs and len(node.outputs) == 1 and not node.output.aliases:
+            node.output.aliases = tuple(filter(None, (_through(node, alias) for alias in node.inputs[0].aliases)))
+
+
+def _through(node: Node, alias: Alias) -> Alias | None:
+    if node.op is ops.TRANSPOSE:
+        return alias.then("transpose", node.attrs["perm"])
+    if node.op is ops.RESHAPE:
+        return alias.then("reshape", node.output.shape)
+    if node.op is ops.PAD and node.attrs["mode"] == "constant" and scalar_constant(node.inputs[1]) == 0:
+        only_appends = all(before == 0 and dims.lower(after) >= 0 for before, after in node.attrs["pads"])
+        return alias.then("pad", node.output.shape) if only_appends else None
+    is_rounding = node.op is ops.CAST and {node.inputs[0].dtype, node.output.dtype} <= {*FLOATS}
+    return alias if is_rounding or node.op is ops.COPY else None

@@ -1,0 +1,33 @@
+"""How much arithmetic a node does, by its definition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from relaxvm.ir import dims, ops
+from relaxvm.ir.dims import Dim
+from relaxvm.ir.graph import Node
+from relaxvm.ir.primitive import Kind
+
+_PER_ELEMENT = {ops.SOFTMAX: 5, ops.LAYER_NORM: 5, ops.CAST: 0}
+
+
+def flops(nodes: Iterable[Node]) -> Dim:
+    """A multiply-add counts as two, and any other operation on an element as one."""
+    return sum(map(_flops, nodes))
+
+
+def _flops(node: Node) -> Dim:
+    size = node.output.tensor.size
+    if node.op is ops.MATMUL:
+        return 2 * size * node.inputs[0].shape[-1]
+    if node.op is ops.CONV:
+        return 2 * size * dims.product(node.inputs[1].shape[1:])
+    if node.op is ops.ATTENTION:
+        (depth, keys), (*rows, features) = node.inputs[1].shape[-2:], node.output.shape
+        return dims.product(rows) * keys * (2 * (depth + features) + _PER_ELEMENT[ops.SOFTMAX])
+    if node.op is ops.POOL:
+        return size * dims.product(axis.size for axis in node.attrs["window"])
+    if node.op is ops.REDUCE:
+        return node.inputs[0].tensor.size
+    return 0 if node.op.kind is Kind.MOVEMENT else size * _PER_ELEMENT.get(node.op, 1)

@@ -1,0 +1,1 @@
+"""What reads reports and executables: explain, diff and verify."""

@@ -1,0 +1,110 @@
+"""A profile that says how much work each call does, how it was made, and how near it comes to the machine's limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from relaxvm.errors import Error
+from relaxvm.tools import roofline
+from relaxvm.vm import notes, report
+from relaxvm.vm.builtins import PREFIX
+from relaxvm.vm.bytecode import Call
+from relaxvm.vm.device import KernelCall
+from relaxvm.vm.machine import VirtualMachine
+from relaxvm.vm.memory import Storage
+from relaxvm.vm.notes import KernelNote, Notes
+from relaxvm.vm.report import Count, Ratio, Report, Row
+
+_MATTERS_PERCENT, _MATTERS_MICROSECONDS, _FAR_UNDER_PERCENT = 5, 50, 30
+_WINOGRAD_SAVING = 4  # it does a quarter of the multiplications that are counted
+
+
+class _Tally:
+    """An observer that notes each kernel's work, and when each tensor that kernels write is alive."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Call, list[int], int]] = []  # with its integer operands, and the bytes that it moves
+        self.allocated = 0
+        self._lives: list[list[int]] = []  # the first call, the last, and the size
+        self._latest: dict[int, list[int]] = {}  # by address
+
+    def __call__(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
+        result = perform()
+        if call.callee == PREFIX + "alloc_storage" and isinstance(result, Storage):
+            self.allocated += result.size
+        if call.is_kernel:
+            _, tensors, numbers = KernelCall.of(call, args)
+            inputs, outputs = (tensors[:-1], tensors[-1:]) if call.writes_output else (tensors, result)
+            written, now = sum(tensor.nbytes for tensor in outputs), len(self.calls)
+            # A lookup reads no more of its table than it needs.
+            read = sum(min(tensor.nbytes, written) if call.lookups else tensor.nbytes for tensor in inputs)
+            self.calls.append((call, numbers, read + written))
+            for life in filter(None, (self._latest.get(tensor.storage.address) for tensor in inputs)):
+                life[1] = now
+            for tensor in outputs:
+                self._lives.append(life := [now, now, tensor.nbytes])
+                self._latest[tensor.storage.address] = life
+        return result
+
+    def peak(self) -> int:
+        changes = sorted(change for first, last, size in self._lives for change in ((first, size), (last + 1, -size)))
+        alive = most = 0
+        for _, change in changes:
+            alive += change
+            most = max(most, alive)
+        return most
+
+
+def explain(vm: VirtualMachine, name: str, *args: Any, repeat: int = 10, warmup: int = 2) -> Report:
+    """Like `vm.profile`, with more columns, the memory used, and warnings. It first measures the machine."""
+    if not isinstance(vm, VirtualMachine):
+        raise Error(f"expected a VirtualMachine, but got {type(vm).__name__}")
+    profile, executable, tally = vm.profile(name, *args, repeat=repeat, warmup=warmup), vm._executable, _Tally()
+    with vm._receiving(name, args) as (context, inputs):
+        context.interpret(name, inputs, tally)
+        device = context.device
+    kernels, constants = Notes.unpack(executable._notes).kernels, sum(array.nbytes for array in executable._constants)
+    roof = roofline.measure(executable._platform, device.name, device.threads, constants + tally.peak())
+    rows = [row for row in profile.calls if not report.is_builtin(row)]
+    for row, (call, numbers, size) in zip(rows, tally.calls, strict=False):
+        if row[report.NAME] == call.callee:  # random numbers may have taken this run down another path
+            note = kernels.get(call.callee, KernelNote())
+            row |= {report.TEMPLATE: note.template, "Config": note.settings, "Choice": note.choice}
+            if call.writes_output and call.callee in kernels:
+                row |= _work(report.duration(row), notes.evaluate(note.flops, numbers), size, note, roof)
+            profile.tir |= {call.callee: note.tir} if note.tir else {}
+    profile.configuration |= {
+        report.PEAK: Ratio(roof.gflops),
+        report.BANDWIDTH: Ratio(roof.gigabytes_per_second),
+        "Constants (bytes)": Count(constants),
+        "Planned memory (bytes)": Count(tally.allocated + device.scratch.size),
+        "Peak live memory (bytes)": Count(tally.peak()),
+    }
+    profile.warnings += _warnings(profile)
+    return profile
+
+
+def _work(microseconds: float, flops: int, size: int, note: KernelNote, roof: roofline.Roofline) -> Row:
+    nanoseconds = max(microseconds * 1e3, 1)
+    computing = flops / (_WINOGRAD_SAVING if note.template == "winograd" else 1) / roof.gflops
+    moving = size / roof.gigabytes_per_second
+    return {
+        report.FLOPS: Count(flops),
+        report.BYTES: Count(size),
+        report.SPEED: Ratio(flops / nanoseconds),
+        report.ROOFLINE: Ratio(100 * max(computing, moving) / nanoseconds),
+        "Bound by": "arithmetic" if computing > moving else "memory",
+    }
+
+
+def _warnings(profile: Report) -> Iterator[str]:
+    for row in sorted(report.aggregated(profile.calls), key=report.duration, reverse=True):
+        percent, share = float(row[report.PERCENT]), float(row.get(report.ROOFLINE, 100))
+        is_long = report.duration(row) / float(row[report.COUNT]) >= _MATTERS_MICROSECONDS
+        if percent >= _MATTERS_PERCENT and is_long and share < _FAR_UNDER_PERCENT:
+            how = " ".join(
+                dict.fromkeys(filter(None, (str(row[key]) for key in ("Choice", report.TEMPLATE, "Config"))))
+            )
+            fault = f"runs at {share:.0f}% of its roofline ({how})"
+            yield f"{row[report.NAME]} takes {percent:.0f}% of the time, but {fault}"

@@ -1,0 +1,40 @@
+"""Seeded inputs, for when a user gives none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from relaxvm import dtypes
+from relaxvm.errors import Error
+from relaxvm.vm.executable import Executable
+
+_FIRST_AXIS_SIZE, _OTHER_AXIS_SIZE = 1, 128  # for dynamic dimensions: a batch, then a length or an image's side
+
+
+def seeded_inputs(executable: Executable, shapes: Mapping[str, Sequence[int | str]] | None = None) -> dict[str, Any]:
+    shapes = shapes or {}
+    for name in shapes.keys() - {spec.name for spec in executable.inputs}:
+        raise Error(f"there is no input named '{name}'; the model takes ({', '.join(map(str, executable.inputs))})")
+    sizes = {
+        dim: size
+        for spec in executable.inputs
+        for dim, size in zip(spec.shape, shapes.get(spec.name, ()), strict=False)
+        if isinstance(dim, str) and isinstance(size, int)
+    }
+    random, arrays = np.random.default_rng(0), {}
+    for name, dtype, declared in executable.inputs:
+        shape = [
+            dim if isinstance(dim, int) else sizes.setdefault(dim, _OTHER_AXIS_SIZE if axis else _FIRST_AXIS_SIZE)
+            for axis, dim in enumerate(shapes.get(name, declared))
+        ]
+        try:
+            # Ones are valid as token ids, as token types and as a mask.
+            arrays[name] = (
+                random.standard_normal(shape).astype(dtype) if dtype in dtypes.FLOATS else np.ones(shape, dtype)
+            )
+        except (MemoryError, ValueError):
+            raise Error(f"input '{name}' is too large to make") from None
+    return arrays

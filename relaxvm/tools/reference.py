@@ -1,0 +1,95 @@
+"""The right values of a model's tensors, from ONNX Runtime with its optimizer off, in a kernel's own layout."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from relaxvm.contrib_byoc.onnxruntime import runtime
+from relaxvm.errors import Error
+from relaxvm.frontend.model_file import read_model, with_data, with_functions_inlined
+from relaxvm.vm import native, notes
+
+
+def run_reference(
+    source: Any, inputs: Mapping[str, np.ndarray], names: Collection[str], outputs: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """Those of the tensors named that the reference has. Outputs that it names otherwise go by position."""
+    given, folder = read_model(source)
+    model = onnx.ModelProto()
+    model.CopyFrom(with_functions_inlined(given))
+    graph = model.graph
+    for tensor in graph.initializer:
+        if (whole := with_data(tensor, folder)) is not tensor:
+            tensor.CopyFrom(whole)
+    made = {name for node in graph.node for name in node.output}
+    theirs = {name: name for name in names if name in made}
+    if len(graph.output) == len(outputs):
+        theirs = {ours: info.name for ours, info in zip(outputs, graph.output, strict=True)} | theirs
+    declared = {info.name for info in graph.output}
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in theirs.values() if name not in declared)
+    runtime.library()
+    try:
+        session = runtime.open_session(model.SerializeToString(), native.usable_cores())
+        results = dict(
+            zip((info.name for info in graph.output), runtime.run(session, _feeds(graph, session, inputs)), strict=True)
+        )
+    except Exception as error:  # its exceptions share no other base
+        raise Error(f"ONNX Runtime cannot run the reference: {error}") from None
+    return {**inputs, **{ours: results[name] for ours, name in theirs.items() if isinstance(results[name], np.ndarray)}}
+
+
+def _feeds(graph: onnx.GraphProto, session: Any, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """By name, or else by position, and in the reference's own types."""
+    wanted = [info.name for info in session.get_inputs()]
+    if len(wanted) != len(inputs):
+        raise Error(f"it takes {len(wanted)} inputs, and the model {len(inputs)}")
+    arrays = [inputs[name] for name in wanted] if inputs.keys() == {*wanted} else [*inputs.values()]
+    types = {info.name: info.type.tensor_type.elem_type for info in graph.input}
+    return [
+        array.astype(onnx.helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
+        for name, array in zip(wanted, arrays, strict=True)
+    ]
+
+
+class Counterpart(NamedTuple):
+    """The reference's tensor that a kernel's output holds."""
+
+    name: str
+    original: np.ndarray
+    steps: list[tuple[str, list[int]]]
+
+    @staticmethod
+    def find(
+        held: Sequence[Any], numbers: Sequence[int], shape: tuple[int, ...], tensors: Mapping[str, np.ndarray]
+    ) -> Counterpart | None:
+        for name, formulas in held:
+            if name in tensors:
+                steps = [(step, [notes.evaluate(size, numbers) for size in sizes]) for step, sizes in formulas]
+                with suppress(ValueError):  # another file may mean something else by the name
+                    if (found := Counterpart(name, tensors[name], steps)).stages()[-1].shape == shape:
+                        return found
+        return None
+
+    def stages(self) -> list[np.ndarray]:
+        """From the reference's layout to the kernel's."""
+        arrays = [self.original]
+        for step, sizes in self.steps:
+            last = arrays[-1]
+            if step == "pad":
+                arrays.append(np.pad(last, [(0, new - old) for new, old in zip(sizes, last.shape, strict=True)]))
+            else:
+                arrays.append(last.transpose(sizes) if step == "transpose" else last.reshape(sizes))
+        return arrays
+
+    def undo_layout(self, array: np.ndarray) -> np.ndarray:
+        for (step, sizes), earlier in zip(self.steps[::-1], self.stages()[-2::-1], strict=False):
+            if step == "pad":
+                array = array[tuple(map(slice, earlier.shape))]
+            else:
+                array = array.transpose(np.argsort(sizes)) if step == "transpose" else array.reshape(earlier.shape)
+        return array

@@ -1,0 +1,166 @@
+"""Finds the first call whose result is wrong.
+
+The build runs twice. The ordinary run gives the error accumulated so far. In the second, each call's output is replaced
+by the reference's once it has been compared, so every call is judged on right inputs.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from relaxvm import files
+from relaxvm.errors import Error, format_shape
+from relaxvm.tools.findings import Check, Verification
+from relaxvm.tools.inputs import seeded_inputs
+from relaxvm.tools.reference import Counterpart, run_reference
+from relaxvm.vm import arguments, file_format
+from relaxvm.vm.bytecode import Call
+from relaxvm.vm.device import Device, KernelCall
+from relaxvm.vm.executable import Executable
+from relaxvm.vm.machine import VirtualMachine
+from relaxvm.vm.notes import Notes
+
+_TOLERANCE, _HALF_TOLERANCE = 5e-5, 1e-2
+
+
+def verify(
+    model: Any,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    reference: Any = None,
+    tolerance: float | None = None,
+    dump: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> Verification:
+    """Checks each call of an `Executable`, of a saved one, or of an ONNX model that is compiled with `options`.
+
+    `reference` is an ONNX model, by default `model` itself. `inputs` are seeded by default. `dump` is an .npz file
+    for every call's output.
+    """
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise Error(f"tolerance must be a relative error that is not negative, not {tolerance!r}")
+    executable = _build(model, reference, options)
+    given = seeded_inputs(executable, options.get("shapes")) if inputs is None else inputs
+    arrays = arguments.as_arrays(executable.inputs, arguments.in_order(executable.inputs, given))
+    vm, held = VirtualMachine(executable, threads=threads), _tensors_held(executable)
+    vm["main"](*arrays)  # so that bad inputs are explained in our words
+    outputs, names = [spec.name for spec in executable.outputs], {name for item in held.values() for name, _ in item}
+    feeds = {spec.name: array for spec, array in zip(executable.inputs, arrays, strict=True)}
+    tensors = run_reference(model if reference is None else reference, feeds, names, outputs)
+    with ExitStack() as stack:
+        context, on_device = stack.enter_context(vm._receiving("main", arrays))
+        save = stack.enter_context(files.writing_arrays(dump)) if dump is not None else None
+        checker = _Checker(context.device, held, tensors, tolerance, save)
+        results = context.interpret("main", on_device, checker.watch)
+        errors = [_output_error(name, result.numpy(), tensors) for name, result in zip(outputs, results, strict=True)]
+        context.interpret("main", on_device, checker.watch_and_correct)
+    return Verification(checker.checks, max(errors))
+
+
+def _build(model: Any, reference: Any, options: Mapping[str, Any]) -> Executable:
+    if isinstance(model, str | os.PathLike) and file_format.is_executable(model):
+        model = file_format.load(model)
+    if not isinstance(model, Executable):
+        from relaxvm.pipeline import compile
+
+        return compile(model, **options)
+    if reference is None:
+        raise Error("an executable needs a reference: the ONNX model that it should agree with")
+    for option in options.keys() - {"shapes"}:
+        raise Error(f"the model is already compiled, so {option} does not apply")
+    return model
+
+
+def _tensors_held(executable: Executable) -> dict[int, list[Any]]:
+    """By the identity of a call."""
+    code, tensors = executable._function("main").code, Notes.unpack(executable._notes).tensors
+    if not executable._notes:
+        raise Error("the executable is too old to say which tensors its calls compute; compile it again")
+    return {id(code[int(position)]): held for position, held in tensors.items()}
+
+
+def _output_error(name: str, ours: np.ndarray, tensors: Mapping[str, np.ndarray]) -> float:
+    if name not in tensors or tensors[name].shape != ours.shape:
+        theirs = f"shape {format_shape(tensors[name].shape)}" if name in tensors else "no such output"
+        raise Error(f"output '{name}' has shape {format_shape(ours.shape)}, but the reference has {theirs}")
+    return _errors(ours, tensors[name])[0]
+
+
+def _errors(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, int]:
+    """The relative error, the worst element's, and how many are not finite without cause."""
+    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    is_finite = np.isfinite(ours) & np.isfinite(theirs)
+    if not (is_same | is_finite).all():
+        return math.inf, math.inf, int((~is_same & ~np.isfinite(ours)).sum())
+    scale = np.abs(theirs[is_finite]).max(initial=0) or 1
+    expected = theirs[is_finite] / scale
+    difference = ours[is_finite] / scale - expected
+    return (
+        float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1)),
+        float(np.abs(difference).max(initial=0)),
+        0,
+    )
+
+
+class _Checker:
+    def __init__(
+        self,
+        device: Device,
+        held: Mapping[int, list[Any]],
+        tensors: Mapping[str, np.ndarray],
+        tolerance: float | None,
+        save: Callable[[str, np.ndarray], None] | None,
+    ) -> None:
+        self.checks: list[Check] = []
+        self._device, self._held, self._tensors, self._tolerance, self._save = device, held, tensors, tolerance, save
+        self._by_call: dict[int, Check] = {}
+        self._unchecked: list[Check] = []
+        self._is_half = False  # whether anything since the last checked call was float16
+
+    def _counterpart(self, call: KernelCall) -> Counterpart | None:
+        return Counterpart.find(self._held.get(id(call.call), ()), call.numbers, call.tensors[-1].shape, self._tensors)
+
+    def watch(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
+        result = perform()
+        if call.is_kernel:
+            kernel_call = KernelCall.of(call, args if call.writes_output else [*args, *result[:1]])
+            self._check(kernel_call, kernel_call.tensors[-1].numpy())
+        return result
+
+    def _check(self, call: KernelCall, ours: np.ndarray) -> None:
+        self._is_half |= any(tensor.dtype == "float16" for tensor in call.tensors)
+        tolerance = (_HALF_TOLERANCE if self._is_half else _TOLERANCE) if self._tolerance is None else self._tolerance
+        check = Check(len(self.checks), call.call.callee, [node.name for node in call.call.nodes], tolerance)
+        self.checks.append(check)
+        key = f"{check.number:04}-{check.name}"
+        if counterpart := self._counterpart(call):
+            ours = counterpart.undo_layout(ours)
+            check.tensor, check.unchecked_before = counterpart.name, [item.name for item in self._unchecked]
+            check.accumulated_error, _, check.non_finite = _errors(ours, counterpart.original)
+            self._by_call[id(call.call)], self._unchecked, self._is_half = check, [], False
+        else:
+            check.non_finite = int((~np.isfinite(ours)).sum())
+            self._unchecked.append(check)
+        if self._save:
+            self._save(key, ours)
+            if counterpart:
+                self._save(f"{key}-reference", counterpart.original)
+
+    def watch_and_correct(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
+        result = perform()
+        check = self._by_call.get(id(call))
+        if check and (counterpart := self._counterpart(kernel_call := KernelCall.of(call, args))):
+            output, right = kernel_call.tensors[-1], counterpart.stages()[-1]
+            check.own_error, check.worst_element, _ = _errors(output.numpy(), right)
+            with np.errstate(all="ignore"):
+                replacement = self._device.upload(np.array(right, output.dtype, order="C"))
+            self._device.copy(output.storage.address, replacement.storage.address, output.nbytes)
+        return result

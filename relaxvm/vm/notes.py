@@ -1,0 +1,54 @@
+"""What an executable says about how it was made. Running needs none of it; `explain`, `diff` and `verify` read it."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from relaxvm.vm.builtins import BUILTINS, PREFIX
+
+# An integer, ["size", n] for a call's nth integer operand, or the name of a function of sizes and then its arguments.
+Formula = Any
+
+
+@dataclass
+class KernelNote:
+    template: str = ""
+    config: dict[str, Any] = field(default_factory=dict)
+    choice: str = ""  # "default", "forced", "generic" or "library"
+    flops: Formula = 0
+    graph: str = ""
+    tir: str = ""
+
+    @property
+    def settings(self) -> str:
+        return ",".join(f"{name}={value}" for name, value in self.config.items())
+
+
+@dataclass
+class Notes:
+    kernels: dict[str, KernelNote] = field(default_factory=dict)
+    # By the position of a call in `main`: the model's tensors that its output holds. Each is a name, and the steps
+    # that turn that tensor into the output: ["transpose", axes], or ["reshape" or "pad", formulas for the new shape].
+    tensors: dict[str, list[Any]] = field(default_factory=dict)
+
+    def packed(self) -> bytes:
+        return zlib.compress(json.dumps(asdict(self)).encode())
+
+    @staticmethod
+    def unpack(data: bytes) -> Notes:
+        """An executable of format version 1 has none."""
+        stored = json.loads(zlib.decompress(data)) if data else {"kernels": {}, "tensors": {}}
+        return Notes({name: KernelNote(**note) for name, note in stored["kernels"].items()}, stored["tensors"])
+
+
+def evaluate(formula: Formula, numbers: Sequence[int]) -> int:
+    if isinstance(formula, int):
+        return formula
+    function, *args = formula
+    if function == "size":
+        return numbers[int(args[0])]
+    return int(BUILTINS[f"{PREFIX}dim_{function}"].function(*(evaluate(arg, numbers) for arg in args)))
