@@ -20,3 +20,8 @@ class Source(NamedTuple):
 
 def format_shape(shape: Iterable[object]) -> str:
     return "[" + ", ".join(str(dim) for dim in shape) + "]"
+
+
+def printable(text: str) -> str:
+    """With line breaks and control characters spelled out, so that a name from a model stays on its line."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

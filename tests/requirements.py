@@ -43,6 +43,14 @@ def compilers():
         _missing("needs gcc and g++")
 
 
+def chromium():
+    """The browser's path."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        _missing("needs Chromium on the PATH")
+    return path
+
+
 def include_folders(*headers):
     """Where the installed wheels keep these headers."""
     files = [file for distribution in metadata.distributions() for file in distribution.files or ()]

@@ -22,6 +22,7 @@ from relaxvm.codegen.tir import (
     Statement,
     Var,
 )
+from relaxvm.errors import printable
 from relaxvm.ir import scalar
 from relaxvm.ir.dims import Dim, format_dim
 from relaxvm.ir.scalar import Const, Expr, Guard, IndexValue, Lookup, Op, Reduce
@@ -34,7 +35,7 @@ def format_kernel(kernel: Kernel) -> str:
     params = [f"{buffer.name}: {buffer.dtype}[{printer.dim(buffer.size)}]" for buffer in kernel.buffers]
     lines = [f"def {kernel.name}({', '.join([*params, *map(printer.dim, kernel.dims)])}):"]
     lines += [f"    {buffer.name} = scratch({buffer.dtype}[{printer.dim(buffer.size)}])" for buffer in kernel.scratch]
-    return "\n".join([*lines, *printer.block(kernel.body, "    ")])
+    return "\n".join(map(printable, [*lines, *printer.block(kernel.body, "    ")]))
 
 
 class _Printer(dict[Any, str]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from relaxvm.errors import printable
 from relaxvm.ir.graph import Module, Node, Region, Value
 from relaxvm.ir.primitive import Condition
 from relaxvm.ir.types import Signature
@@ -12,7 +13,7 @@ from relaxvm.ir.types import Signature
 
 def format_module(module: Module) -> str:
     return "\n\n".join(
-        "\n".join(_Printer().region(f"def {function.name}", function.body, ""))
+        "\n".join(map(printable, _Printer().region(f"def {function.name}", function.body, "")))
         for function in module.functions.values()
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from relaxvm.errors import Source, format_shape
+from relaxvm.errors import Source, format_shape, printable
 
 OWN_KINDS = ("builtin", "function", "llvm", "cuda")
 
@@ -125,4 +125,4 @@ def disassemble(function: Function) -> str:
             case Goto(offset):
                 text = f"goto  {position + offset}"
         lines.append(f"{position:5}  {text}")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from relaxvm import files
-from relaxvm.errors import Error
+from relaxvm.errors import Error, printable
 
 VERSION = 1
 FORMAT = "Report format"  # its key in the configuration; TVM's reports have none
@@ -77,7 +77,7 @@ class Report:
         footer += self.device_metrics.values()
         lines = format_rows(columns_of([dict.fromkeys(_LEADING_COLUMNS, ""), *rows, *footer]), rows + footer)
         lines += ["", "Configuration", "-" * 13]
-        lines += [format_metric(f"{key}: {format_metric(value)}") for key, value in self.configuration.items()]
+        lines += [printable(f"{key}: {format_metric(value)}") for key, value in self.configuration.items()]
         return "\n".join(
             lines + [""] * bool(self.warnings) + [f"Warning: {format_metric(text)}" for text in self.warnings]
         )
@@ -220,9 +220,7 @@ def _merge(rows: Sequence[Row]) -> Row:
 
 
 def format_metric(value: Metric) -> str:
-    if isinstance(value, float):
-        return f"{value:.2f}"
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+    return f"{value:.2f}" if isinstance(value, float) else printable(str(value))
 
 
 def _format_column(key: str, rows: Sequence[Row]) -> list[str]:

@@ -1,0 +1,199 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import relaxvm
+from benchmarks import models
+from relaxvm import Error
+from relaxvm.contrib_byoc.cudnn import planning
+from relaxvm.ir.window import WindowAxis
+from relaxvm.vm.executable import Offload
+from tests import requirements
+from tests.networks import mobilenet_block, transformer_layer
+from tests.support import both_devices, in_a_new_process, normal, onnx_model
+from tests.test_random_graphs import RandomNetwork
+
+
+def assert_passes(found):
+    assert found.culprit is None, found
+    assert all(call.own_error is not None for call in found.calls)
+
+
+def faulty(found):
+    return [call.nodes[0] for call in found.calls if call.is_faulty]
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return models.resnet(18, side=64)
+
+
+@pytest.fixture(scope="module")
+def executable(resnet):
+    return relaxvm.compile(resnet)
+
+
+def test_resnet18_passes(resnet, executable):
+    assert_passes(found := relaxvm.verify(executable, reference=resnet))
+    assert found.output_error < 1e-5
+    assert_passes(half := relaxvm.verify(resnet, dtype="float16"))
+    assert 1e-5 < half.output_error < 5e-3
+
+
+def test_minilm_passes():
+    try:
+        model = models.MODELS["minilm"]()
+    except models.Offline as error:
+        pytest.skip(str(error))
+    inputs = models.tokens(2, 24)
+    inputs["attention_mask"][1, 9:] = 0
+    for dtype in ("float32", "float16"):
+        assert_passes(relaxvm.verify(model, inputs, dtype=dtype))
+
+
+@pytest.mark.gpu
+def test_builds_for_a_gpu_pass():
+    for model in (mobilenet_block(), transformer_layer()):
+        inputs = {"x": normal(2, 9, 64), "mask": np.ones((2, 9), np.float32)} if len(model.graph.input) > 1 else None
+        assert_passes(relaxvm.verify(model, inputs, target="cuda", dtype="float16", offload=["cudnn", "cublas"]))
+
+
+@pytest.mark.parametrize("seed", range(400, 412))
+def test_layouts_are_undone_in_random_networks(seed):
+    network = RandomNetwork(seed)
+    found = relaxvm.verify(network.model(), {"x": normal(2, *network.shapes["x"])})
+    assert found.culprit is None, found
+    assert found.calls[-1].own_error is not None
+
+
+def test_a_wrong_kernel_is_named_and_no_other(monkeypatch):
+    taps_between = WindowAxis.taps_between  # the depthwise template now leaves out the image's last row
+    monkeypatch.setattr(WindowAxis, "taps_between", lambda axis, at, low, high: taps_between(axis, at, low, high - 1))
+    found = relaxvm.verify(mobilenet_block())
+    assert faulty(found) == ["depthwise"]
+    assert found.culprit.nodes == ["depthwise", "depthwise.bn", "depthwise.bn.relu6"]
+    assert found.calls[-1].accumulated_error > 1e-2 > 1e-5 > found.calls[-1].own_error
+
+
+def test_a_wrong_offload_is_named():
+    requirements.onednn()
+    executable = relaxvm.compile(mobilenet_block(), offload=["dnnl"])
+    assert_passes(relaxvm.verify(executable, reference=mobilenet_block()))
+    name, (backend, spec) = next(item for item in executable._offloads.items() if item[1].spec["groups"] > 1)
+    executable._offloads[name] = Offload(backend, spec | {"before": [2, 1], "after": [0, 1]})
+    found = relaxvm.verify(executable, reference=mobilenet_block())
+    assert (found.culprit.name, faulty(found)) == (name, ["depthwise"])
+
+
+def test_a_wrong_stride_given_to_cudnn_is_named(double, monkeypatch):
+    right = planning.channels_first
+
+    def wrong(shape):
+        sizes, (first, second, height, width) = right(shape)
+        return sizes, [first, second, *((width, height) if shape == (96, 3, 3, 1) else (height, width))]
+
+    monkeypatch.setattr(planning, "channels_first", wrong)
+    assert faulty(relaxvm.verify(mobilenet_block(), target="cuda", offload=["cudnn"])) == ["depthwise"]
+
+
+def with_changed(model, name, change):
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    tensor = next(tensor for tensor in copy.graph.initializer if tensor.name == name)
+    array = onnx.numpy_helper.to_array(tensor).copy()
+    change(array)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(array, name))
+    return copy
+
+
+def test_one_changed_weight_among_millions_is_named(resnet, executable):
+    reference = with_changed(resnet, "layer3.1.conv1.weight", lambda w: np.add.at(w, (7, 5, 1, 1), 0.02))
+    assert faulty(relaxvm.verify(executable, reference=reference)) == ["layer3.1.conv1"]
+
+
+@both_devices
+def test_a_float16_overflow_is_named_where_it_starts(target):
+    text = "(float[4, 8] x) => (y) { a = MatMul(x, w)  b = MatMul(a, w)  c = MatMul(b, w)  y = Softmax(c) }"
+    model = onnx_model(text, w=normal(8, 8) * 200)
+    assert relaxvm.verify(model, target=target, tolerance=1e-3).culprit is None
+    found = relaxvm.verify(model, target=target, dtype="float16")
+    assert found.culprit.nodes == found.first_non_finite.nodes == ["b"]
+    assert "The first NaN or infinity comes from call 1" in found.summary()
+    assert json.loads(found.json(), parse_constant=pytest.fail)["culprit"]["non_finite"] > 0
+
+
+def test_rounding_that_grows_is_no_fault():
+    layers = "".join(f"p{n} = MatMul(s{n}, w)  s{n + 1} = Sin(p{n})  " for n in range(16))
+    found = relaxvm.verify(onnx_model(f"(float[8, 32] s0) => (s16) {{ {layers} }}", w=normal(32, 32)))
+    assert_passes(found)
+    assert found.output_error > 0.1
+    assert "rounding that grows" in found.summary()
+
+
+def test_infinities_that_the_reference_has_too_are_no_fault():
+    text = "(float[4, 8] x) => (m, y) { c = Greater(x, one)  m = Where(c, low, x)  y = Softmax(m) }"
+    assert_passes(relaxvm.verify(onnx_model(text, one=np.float32(1), low=np.float32(-np.inf))))
+
+
+def test_a_fault_inside_a_loop_is_put_down_to_the_first_call_after_it():
+    def model(step):
+        text = f"""(float[4] x) => (y) {{
+            s = Loop(two, , x) <body = b (int64 i, bool c, float[4] t) => (bool d, float[4] u) {{
+            d = Identity(c)  u = {step}(t) }}>  y = Neg(s) }}"""
+        return onnx_model(text, two=2)
+
+    assert relaxvm.verify(model("Tanh")).culprit is None
+    found = relaxvm.verify(model("Tanh"), reference=model("Sin"))
+    assert (found.culprit.nodes, found.culprit.unchecked_before) == (["y"], ["tanh", "tanh"])
+    assert "may be in calls just before it" in found.summary()
+
+
+def test_a_reference_with_other_names_and_types_still_checks_the_outputs():
+    ours = onnx_model("(float16[4, 8] x) => (y) { a = MatMul(x, w)  y = Softmax(a) }", w=normal(8, 8, dtype="float16"))
+    text = "(float[4, 8] input) => (output) {{ t = MatMul(input, w)  output = {}(t) }}"
+    right, wrong = (onnx_model(text.format(last), w=normal(8, 8)) for last in ("Softmax", "Sigmoid"))
+    assert "Checked 1 of 2 calls" in (found := relaxvm.verify(ours, reference=right)).summary()
+    assert (found.culprit, relaxvm.verify(ours, reference=wrong).culprit.nodes) == (None, ["y"])
+
+
+def test_the_command_names_the_culprit_and_dumps_tensors_in_the_models_layout(tmp_path):
+    onnx.save(mobilenet_block(), tmp_path / "model.onnx")
+    onnx.save(with_changed(mobilenet_block(), "expand.weight", lambda w: w[0].fill(1)), tmp_path / "other.onnx")
+    relaxvm.compile(mobilenet_block()).save(tmp_path / "model.rvm")
+    result = in_a_new_process(
+        "-m", "relaxvm", "verify", tmp_path / "model.onnx", "--json", "--dump", tmp_path / "all.npz"
+    )
+    assert (result.returncode, json.loads(result.stdout)["culprit"]) == (0, None)
+    tensors = np.load(tmp_path / "all.npz")
+    assert len(tensors) == 8
+    ours, theirs = (tensors[f"0001-fused_conv2d_add_clip_1{suffix}"] for suffix in ("", "-reference"))
+    assert ours.shape == (1, 96, 14, 14)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    result = in_a_new_process("-m", "relaxvm", "verify", tmp_path / "model.rvm", "--reference", tmp_path / "other.onnx")
+    assert result.returncode == 1
+    assert "Culprit: call 1, fused_conv2d_add_clip_1 (expand, expand.bn, expand.bn.relu6)" in result.stdout
+
+
+def test_bad_arguments_are_explained():
+    def model(body="y = Relu(x)", inputs="float[2, 3] x"):
+        return onnx_model(f"({inputs}) => (y) {{ {body} }}")
+
+    executable = relaxvm.compile(model())
+    for subject, options, message in [
+        (executable, {}, "an executable needs a reference"),
+        (executable, {"reference": model(), "dtype": "float16"}, "already compiled, so dtype does not apply"),
+        (executable, {"reference": model("y = Transpose(x)")}, r"output 'y' has shape \[2, 3\], but the reference has"),
+        (
+            executable,
+            {"reference": model(inputs="float[2, 3] x, float z")},
+            "cannot run the reference: it takes 2 inputs",
+        ),
+        (executable, {"reference": b"nonsense"}, "not an ONNX model"),
+        (model(), {"inputs": {"x": normal(3, 3)}}, r"input 'x' has shape \[3, 3\]"),
+        (model(), {"tolerance": "tight"}, "tolerance must be"),
+        (relaxvm.load(Path(__file__).parents[1] / "vm/released/version-1.rvm"), {"reference": model()}, "too old"),
+    ]:
+        with pytest.raises(Error, match=message):
+            relaxvm.verify(subject, **options)
