@@ -12,6 +12,7 @@ from relaxvm.vm import report
 from relaxvm.vm.report import Count, Row, format_metric
 
 _LARGE_DRIFT = 0.05
+_ROUNDINGS = 4  # what a call and its reference round on the way, as a multiple of what its inputs do
 
 
 @dataclass
@@ -26,12 +27,20 @@ class Check:
     accumulated_error: float | None = None  # relative, in the ordinary run
     own_error: float | None = None  # the same, when its inputs are the reference's
     worst_element: float | None = None  # of its own errors, relative to the largest element
+    sensitivity: float = 0  # if it is out of tolerance: how far the last bit of its inputs moves its result
     non_finite: int = 0  # how many elements are NaN or infinite, where the reference's are not
     unchecked_before: list[str] = field(default_factory=list)  # the calls just before it that have no reference
 
     @property
+    def verdict(self) -> str:
+        error = max(self.own_error or 0, self.worst_element or 0)
+        if error <= self.tolerance:
+            return "unchecked" if self.own_error is None else "ok"
+        return "sensitive" if error <= _ROUNDINGS * self.sensitivity < math.inf else "WRONG"
+
+    @property
     def is_faulty(self) -> bool:
-        return max(self.own_error or 0, self.worst_element or 0) > self.tolerance
+        return self.verdict == "WRONG"
 
     def __str__(self) -> str:
         return format_metric(self.name + (f" ({report.join_names(self.nodes)})" if self.nodes else ""))
@@ -83,15 +92,16 @@ class Verification:
         rows: list[Row] = []
         for call in self.calls:
             errors = {"Accumulated": call.accumulated_error, "Own": call.own_error, "Worst element": call.worst_element}
-            verdict = "WRONG" if call.is_faulty else "unchecked" if call.tensor is None else "ok"
             row: Row = {"Call": Count(call.number), report.NAME: call.name}
             row.update({key: "" if value is None else f"{value:.1e}" for key, value in errors.items()})
-            rows.append({**row, "Verdict": verdict, report.NODES: report.join_names(call.nodes)})
+            rows.append({**row, "Verdict": call.verdict, report.NODES: report.join_names(call.nodes)})
         return "\n".join([*(report.format_rows(list(rows[0]), rows) if rows else []), "", self.summary()])
 
     def json(self) -> str:
         def plain(call: Check | None) -> dict[str, Any] | None:
-            return {key: _finite(value) for key, value in asdict(call).items()} if call else None
+            if call is None:
+                return None
+            return {key: _finite(value) for key, value in asdict(call).items()} | {"verdict": call.verdict}
 
         found = {"culprit": plain(self.culprit), "first_non_finite": plain(self.first_non_finite)}
         return json.dumps(

@@ -1,15 +1,17 @@
 """Finds the first call whose result is wrong.
 
 The build runs twice. The ordinary run gives the error accumulated so far. In the second, each call's output is replaced
-by the reference's once it has been compared, so every call is judged on right inputs.
+by the reference's once it has been compared, so every call is judged on right inputs. If one is out of tolerance,
+further runs find how much of that its inputs' last bit accounts for.
 """
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,9 @@ from relaxvm.vm import arguments, file_format
 from relaxvm.vm.bytecode import Call
 from relaxvm.vm.device import Device, KernelCall
 from relaxvm.vm.executable import Executable
+from relaxvm.vm.interpreter import Observer
 from relaxvm.vm.machine import VirtualMachine
+from relaxvm.vm.memory import Tensor
 from relaxvm.vm.notes import Notes
 
 _TOLERANCE, _HALF_TOLERANCE = 5e-5, 1e-2
@@ -60,7 +64,7 @@ def verify(
         checker = _Checker(context.device, held, tensors, tolerance, save)
         results = context.interpret("main", on_device, checker.watch)
         errors = [_output_error(name, result.numpy(), tensors) for name, result in zip(outputs, results, strict=True)]
-        context.interpret("main", on_device, checker.watch_and_correct)
+        checker.judge(lambda observer, given: context.interpret("main", given, observer), on_device)
     return Verification(checker.checks, max(errors))
 
 
@@ -123,6 +127,7 @@ class _Checker:
         self._device, self._held, self._tensors, self._tolerance, self._save = device, held, tensors, tolerance, save
         self._by_call: dict[int, Check] = {}
         self._unchecked: list[Check] = []
+        self._random = np.random.default_rng(0)
         self._is_half = False  # whether anything since the last checked call was float16
 
     def _counterpart(self, call: KernelCall) -> Counterpart | None:
@@ -154,13 +159,41 @@ class _Checker:
             if counterpart:
                 self._save(f"{key}-reference", counterpart.original)
 
-    def watch_and_correct(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
+    def judge(self, run: Callable[[Observer, Sequence[Tensor]], object], inputs: Sequence[Tensor]) -> None:
+        def outputs_of_suspects(is_nudged: bool) -> dict[int, np.ndarray]:
+            kept: dict[int, np.ndarray] = {}
+            given = [self._device.upload(self._nudged(item.numpy())) for item in inputs] if is_nudged else inputs
+            run(partial(self._watch_and_correct, kept, is_nudged), given)
+            return kept
+
+        if suspects := outputs_of_suspects(False):
+            again, nudged = outputs_of_suspects(False), outputs_of_suspects(True)
+            for number, output in suspects.items():
+                # A call that differs from itself is at fault, however sensitive it seems.
+                if number in nudged and number in again and again[number].tobytes() == output.tobytes():
+                    self.checks[number].sensitivity = max(_errors(nudged[number], output)[:2])
+
+    def _nudged(self, array: np.ndarray) -> np.ndarray:
+        """With the last bit changed at random. Zeros and ones are exact, as masks are."""
+        if array.dtype.kind != "f":
+            return array
+        with np.errstate(all="ignore"):
+            moved = np.nextafter(array, self._random.choice([-np.inf, np.inf], array.shape).astype(array.dtype))
+        return np.where(np.isfinite(array) & np.isfinite(moved) & (array != 0) & (array != 1), moved, array)
+
+    def _watch_and_correct(
+        self, kept: dict[int, np.ndarray], is_nudged: bool, call: Call, args: list[Any], perform: Callable[[], Any]
+    ) -> Any:
         result = perform()
         check = self._by_call.get(id(call))
         if check and (counterpart := self._counterpart(kernel_call := KernelCall.of(call, args))):
             output, right = kernel_call.tensors[-1], counterpart.stages()[-1]
-            check.own_error, check.worst_element, _ = _errors(output.numpy(), right)
+            if check.own_error is None:
+                check.own_error, check.worst_element, _ = _errors(output.numpy(), right)
+            if check.is_faulty:
+                kept[check.number] = output.numpy().copy()
             with np.errstate(all="ignore"):
-                replacement = self._device.upload(np.array(right, output.dtype, order="C"))
+                right = np.array(right, output.dtype, order="C")
+            replacement = self._device.upload(self._nudged(right) if is_nudged else right)
             self._device.copy(output.storage.address, replacement.storage.address, output.nbytes)
         return result

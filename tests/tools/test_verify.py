@@ -9,6 +9,7 @@ import relaxvm
 from benchmarks import models
 from relaxvm import Error
 from relaxvm.contrib_byoc.cudnn import planning
+from relaxvm.contrib_byoc.dnnl import runtime as dnnl
 from relaxvm.ir.window import WindowAxis
 from relaxvm.vm.executable import Offload
 from tests import requirements
@@ -130,6 +131,30 @@ def test_rounding_that_grows_is_no_fault():
     assert_passes(found)
     assert found.output_error > 0.1
     assert "rounding that grows" in found.summary()
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("float32", 1e4), ("float16", 100)])
+def test_a_call_that_magnifies_rounding_is_sensitive_but_can_still_be_wrong(dtype, offset):
+    def model(last):
+        text = f"""(float[8, 64] x) => (y) {{
+            a = MatMul(x, w)  b = Add(a, offset)  c = LayerNormalization(b, gain)  y = {last}(c) }}"""
+        return onnx_model(text, w=normal(64, 64) / 32, offset=np.float32(offset), gain=np.ones(64, np.float32))
+
+    found = relaxvm.verify(model("Identity"), dtype=dtype)
+    assert ([call.verdict for call in found.calls], found.culprit) == (["ok", "sensitive"], None)
+    assert relaxvm.verify(model("Neg"), reference=model("Identity"), dtype=dtype).culprit.nodes == ["c", "y"]
+
+
+def test_a_call_that_differs_from_itself_is_never_excused(monkeypatch):
+    requirements.onednn()
+    prepare, noise = dnnl.Runtime.prepare, np.random.default_rng(0)
+
+    def flaky(runtime, spec, operands):
+        run = prepare(runtime, spec, operands)
+        return lambda *at: (run(*at), operands[-1].view(at[-1]).put(0, noise.normal()))
+
+    monkeypatch.setattr(dnnl.Runtime, "prepare", flaky)
+    assert faulty(relaxvm.verify(mobilenet_block(), offload=["dnnl"])) == ["stem", "expand", "depthwise", "project"]
 
 
 def test_infinities_that_the_reference_has_too_are_no_fault():
