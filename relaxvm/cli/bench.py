@@ -4,40 +4,28 @@ import numpy as np
 import typer
 
 from relaxvm import VirtualMachine
+from relaxvm.cli import options
 from relaxvm.cli.arrays import given_or_seeded
-from relaxvm.cli.options import (
-    Configs,
-    CudaGraph,
-    Dtype,
-    Inputs,
-    Model,
-    Offload,
-    Shapes,
-    Target,
-    Threads,
-    open_model,
-    parse_shapes,
-)
 
 _SECONDS = 2
 
 
 def bench(
-    model: Model,
-    inputs: Inputs = None,
+    model: options.Model,
+    inputs: options.Inputs = None,
     repeat: Annotated[int | None, typer.Option(help="How many calls to time. By default, two seconds' worth.")] = None,
     warmup: Annotated[int, typer.Option(help="Untimed calls before them.")] = 2,
-    target: Target = None,
-    offload: Offload = None,
-    dtype: Dtype = None,
-    config: Configs = None,
-    shape: Shapes = None,
-    threads: Threads = None,
-    cuda_graph: CudaGraph = False,
+    target: options.Target = None,
+    offload: options.Offload = None,
+    dtype: options.Dtype = None,
+    config: options.Configs = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
+    cuda_graph: options.CudaGraph = False,
 ) -> None:
     """Measure a model's latency and throughput."""
-    shapes = parse_shapes(shape)
-    executable = open_model(model, shapes, target, offload, dtype, config)
+    shapes = options.parse_shapes(shape)
+    executable = options.open_model(model, shapes, target, offload, dtype, config)
     args = given_or_seeded(executable, inputs, shapes).values()
     vm = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph)
     if repeat is None:

@@ -6,29 +6,19 @@ from typing import Annotated
 import typer
 
 from relaxvm import Error
-from relaxvm.cli.options import (
-    Configs,
-    Dtype,
-    Offload,
-    Shapes,
-    Target,
-    Threads,
-    check_not_overwriting,
-    open_model,
-    parse_shapes,
-)
+from relaxvm.cli import options
 from relaxvm.vm.file_format import is_executable
 
 
 def compile(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx model.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The executable to write.")],
-    target: Target = None,
-    offload: Offload = None,
-    dtype: Dtype = None,
-    config: Configs = None,
-    shape: Shapes = None,
-    threads: Threads = None,
+    target: options.Target = None,
+    offload: options.Offload = None,
+    dtype: options.Dtype = None,
+    config: options.Configs = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
     winograd: Annotated[bool, typer.Option(help="Use Winograd's algorithm where it is faster.")] = True,
     dump: Annotated[
         Path | None,
@@ -38,9 +28,17 @@ def compile(
     """Compile a model to an executable file."""
     if is_executable(model):
         raise Error(f"'{model}' is already compiled; give an ONNX model")
-    check_not_overwriting(output, model)
+    options.check_not_overwriting(output, model)
     start = time.perf_counter()
-    open_model(
-        model, parse_shapes(shape), target, offload, dtype, config, threads=threads, winograd=winograd, dump=dump
+    options.open_model(
+        model,
+        options.parse_shapes(shape),
+        target,
+        offload,
+        dtype,
+        config,
+        threads=threads,
+        winograd=winograd,
+        dump=dump,
     ).save(output)
     print(f"wrote {output} in {time.perf_counter() - start:.1f} s", file=sys.stderr)

@@ -5,8 +5,8 @@ import typer
 
 import relaxvm
 from relaxvm import Executable, files
+from relaxvm.cli import options
 from relaxvm.cli.arrays import given_or_seeded
-from relaxvm.cli.options import AsJson, Inputs, Shapes, Threads, check_not_overwriting, parse_shapes
 
 Side = Annotated[Path, typer.Argument(help="A profile saved as JSON, or an .rvm executable.")]
 
@@ -14,14 +14,14 @@ Side = Annotated[Path, typer.Argument(help="A profile saved as JSON, or an .rvm 
 def diff(
     before: Side,
     after: Side,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page.")] = None,
     show: Annotated[bool, typer.Option("--show", help="Show how each slower kernel differs.")] = False,
     threshold: Annotated[float, typer.Option(help="By how many percent a call may slow down.")] = 10,
     rounds: Annotated[int, typer.Option(help="How often executables take turns.")] = 20,
-    inputs: Inputs = None,
-    shape: Shapes = None,
-    threads: Threads = None,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
 ) -> None:
     """Say which calls got slower. The exit status is 1 if any did."""
     from relaxvm.tools.diff import open_side
@@ -29,10 +29,10 @@ def diff(
     old, new = open_side(before), open_side(after)
     given = None
     if isinstance(old, Executable) and isinstance(new, Executable):
-        given = given_or_seeded(new, inputs, parse_shapes(shape))
+        given = given_or_seeded(new, inputs, options.parse_shapes(shape))
     found = relaxvm.diff(old, new, threshold=threshold, inputs=given, rounds=rounds, threads=threads)
     if html:
-        check_not_overwriting(html, before, after)
+        options.check_not_overwriting(html, before, after)
         files.write_text(html, found.html())
     print(found.json() if as_json else found.table(differences=show))
     raise typer.Exit(int(bool(found.regressions)))

@@ -2,31 +2,21 @@ import json
 from typing import Any
 
 from relaxvm import Executable
-from relaxvm.cli.options import (
-    AsJson,
-    Configs,
-    Dtype,
-    Model,
-    Offload,
-    Shapes,
-    Target,
-    open_model,
-    parse_shapes,
-)
+from relaxvm.cli import options
 from relaxvm.vm.report import join_names
 
 
 def inspect(
-    model: Model,
-    as_json: AsJson = False,
-    target: Target = None,
-    offload: Offload = None,
-    dtype: Dtype = None,
-    config: Configs = None,
-    shape: Shapes = None,
+    model: options.Model,
+    as_json: options.AsJson = False,
+    target: options.Target = None,
+    offload: options.Offload = None,
+    dtype: options.Dtype = None,
+    config: options.Configs = None,
+    shape: options.Shapes = None,
 ) -> None:
     """Show a model's signature, target, memory, kernels and bytecode."""
-    executable = open_model(model, parse_shapes(shape), target, offload, dtype, config)
+    executable = options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config)
     description = _describe(executable)
     if as_json:
         print(json.dumps(description, indent=2))

@@ -6,21 +6,8 @@ import typer
 
 import relaxvm
 from relaxvm import VirtualMachine, files
+from relaxvm.cli import options
 from relaxvm.cli.arrays import given_or_seeded
-from relaxvm.cli.options import (
-    Configs,
-    Dtype,
-    Inputs,
-    Model,
-    Offload,
-    Shapes,
-    Target,
-    Threads,
-    check_not_overwriting,
-    open_model,
-    parse_shapes,
-    refuse_options,
-)
 from relaxvm.vm.report import read_report
 
 
@@ -34,29 +21,29 @@ class Format(enum.StrEnum):
 
 
 def profile(
-    model: Model,
-    inputs: Inputs = None,
+    model: options.Model,
+    inputs: options.Inputs = None,
     format: Format = Format.table,
     explain: Annotated[bool, typer.Option("--explain", help="Add FLOPs, the roofline, configs and memory.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout.")] = None,
     repeat: Annotated[int, typer.Option(help="Each duration is the median of this many runs.")] = 10,
     warmup: Annotated[int, typer.Option(help="Untimed runs before them.")] = 2,
-    target: Target = None,
-    offload: Offload = None,
-    dtype: Dtype = None,
-    config: Configs = None,
-    shape: Shapes = None,
-    threads: Threads = None,
+    target: options.Target = None,
+    offload: options.Offload = None,
+    dtype: options.Dtype = None,
+    config: options.Configs = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
 ) -> None:
     """Time each call that a model makes. MODEL may also be a profile saved as .json, to show it in another format."""
-    check_not_overwriting(output, model, inputs)
+    options.check_not_overwriting(output, model, inputs)
     if model.suffix == ".json":
         given = {"target": target, "offload": offload, "dtype": dtype, "config": config, "shape": shape}
-        refuse_options(model, "a saved profile", inputs=inputs, explain=explain, threads=threads, **given)
+        options.refuse_options(model, "a saved profile", inputs=inputs, explain=explain, threads=threads, **given)
         report = read_report(model)
     else:
-        shapes = parse_shapes(shape)
-        executable = open_model(model, shapes, target, offload, dtype, config)
+        shapes = options.parse_shapes(shape)
+        executable = options.open_model(model, shapes, target, offload, dtype, config)
         args, vm = given_or_seeded(executable, inputs, shapes).values(), VirtualMachine(executable, threads=threads)
         measure = relaxvm.explain if explain or format == "html" else VirtualMachine.profile
         report = measure(vm, "main", *args, repeat=repeat, warmup=warmup)

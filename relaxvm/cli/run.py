@@ -5,42 +5,29 @@ import numpy as np
 import typer
 
 from relaxvm import VirtualMachine, files
+from relaxvm.cli import options
 from relaxvm.cli.arrays import read_arrays
-from relaxvm.cli.options import (
-    Configs,
-    CudaGraph,
-    Dtype,
-    Inputs,
-    Model,
-    Offload,
-    Shapes,
-    Target,
-    Threads,
-    check_not_overwriting,
-    open_model,
-    parse_shapes,
-)
 from relaxvm.errors import format_shape
 
 
 def run(
-    model: Model,
-    inputs: Inputs = None,
+    model: options.Model,
+    inputs: options.Inputs = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="An .npz file for the outputs.")
     ] = None,
-    target: Target = None,
-    offload: Offload = None,
-    dtype: Dtype = None,
-    config: Configs = None,
-    shape: Shapes = None,
-    threads: Threads = None,
-    cuda_graph: CudaGraph = False,
+    target: options.Target = None,
+    offload: options.Offload = None,
+    dtype: options.Dtype = None,
+    config: options.Configs = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
+    cuda_graph: options.CudaGraph = False,
 ) -> None:
     """Run a model, and save or print its outputs."""
-    check_not_overwriting(output, model, inputs)
+    options.check_not_overwriting(output, model, inputs)
     arrays = read_arrays(inputs) if inputs else {}
-    executable = open_model(model, parse_shapes(shape), target, offload, dtype, config)
+    executable = options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config)
     results = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph).run(arrays)
     named = {spec.name: result for spec, result in zip(executable.outputs, results, strict=True)}
     if output:

@@ -5,44 +5,31 @@ import typer
 
 import relaxvm
 from relaxvm import Error
+from relaxvm.cli import options
 from relaxvm.cli.arrays import given_or_seeded
-from relaxvm.cli.options import (
-    AsJson,
-    Configs,
-    Dtype,
-    Inputs,
-    Model,
-    Offload,
-    Shapes,
-    Target,
-    Threads,
-    check_not_overwriting,
-    open_model,
-    parse_shapes,
-)
 from relaxvm.vm.file_format import is_executable
 
 
 def verify(
-    model: Model,
+    model: options.Model,
     reference: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="By default, the model itself.")] = None,
-    inputs: Inputs = None,
-    as_json: AsJson = False,
+    inputs: options.Inputs = None,
+    as_json: options.AsJson = False,
     tolerance: Annotated[float | None, typer.Option(help="The relative error that one call may make.")] = None,
     dump: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write every call's output.")] = None,
-    target: Target = None,
-    offload: Offload = None,
-    dtype: Dtype = None,
-    config: Configs = None,
-    shape: Shapes = None,
-    threads: Threads = None,
+    target: options.Target = None,
+    offload: options.Offload = None,
+    dtype: options.Dtype = None,
+    config: options.Configs = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
 ) -> None:
     """Find the first call whose result differs from ONNX Runtime's. The exit status is 1 if there is one."""
     if reference is None and is_executable(model):
         raise Error(f"'{model}' is an executable, so give the ONNX model that it should agree with as --reference")
-    check_not_overwriting(dump, model, reference, inputs)
-    shapes = parse_shapes(shape)
-    executable = open_model(model, shapes, target, offload, dtype, config)
+    options.check_not_overwriting(dump, model, reference, inputs)
+    shapes = options.parse_shapes(shape)
+    executable = options.open_model(model, shapes, target, offload, dtype, config)
     given = given_or_seeded(executable, inputs, shapes)
     found = relaxvm.verify(
         executable, given, reference=reference or model, tolerance=tolerance, dump=dump, threads=threads

@@ -10,7 +10,8 @@ import pytest
 
 import relaxvm
 from relaxvm import Error
-from tests.support import assert_close, module_of, normal, onnx_runtime, run
+from tests import requirements
+from tests.support import ON_A_GPU, assert_close, module_of, normal, onnx_runtime, run
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -44,7 +45,7 @@ def test_any_truncation_or_changed_byte_is_refused(saved):
         saved.write_bytes(whole[:position])
         with pytest.raises(Error, match=r"model\.rvm' is truncated"):
             relaxvm.load(saved)
-        saved.write_bytes(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
+        saved.write_bytes(whole[:position] + bytes([whole[position] ^ 3]) + whole[position + 1 :])
         with pytest.raises(Error, match=r"model\.rvm"):
             relaxvm.load(saved)
 
@@ -73,8 +74,9 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     assert [path.read_bytes() for path in saved.parent.iterdir()] == [whole]
 
 
-def test_a_version_1_executable_opens_and_runs():
-    executable = relaxvm.load(RELEASED / "version-1.rvm")
+def test_a_version_1_executable_opens_and_runs(tmp_path):
+    relaxvm.load(RELEASED / "version-1.rvm").save(tmp_path / "upgraded.rvm")
+    executable = relaxvm.load(tmp_path / "upgraded.rvm")
     assert all(f"  {opcode} " in executable.as_text() for opcode in ("call", "ret", "if", "goto"))
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the file holds code for x86-64 Linux")
@@ -83,6 +85,40 @@ def test_a_version_1_executable_opens_and_runs():
     assert_close(run(executable, *args), onnx_runtime(model, *args))
     with pytest.raises(Error, match=r"node 'picked' \(Gather\): index 300"):
         run(executable, args[0], np.int64([300, 0]), *args[2:])
+    explained = relaxvm.explain(relaxvm.VirtualMachine(executable), "main", *args, repeat=1)
+    assert not [call for call in explained.calls if "FLOPs" in call]
+
+
+def version_2_model():
+    return onnx.parser.parse_model((RELEASED / "version-2.onnxtxt").read_text())
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_version_2_executable_opens_runs_and_verifies(kind, request):
+    """Each has generated kernels, and calls of every backend for its device."""
+    executable = relaxvm.load(RELEASED / f"version-2-{kind}.rvm")
+    backends = {offload.backend for offload in executable._offloads.values()}
+    assert backends == {"onnxruntime", *(["dnnl"] if kind == "cpu" else ["cudnn", "cublas"])}
+    assert executable._refusals
+    if kind == "cuda" and not ON_A_GPU:
+        source = (RELEASED / "version-2-cuda.cu").read_text()
+        request.getfixturevalue("double").emulator.remember(executable._images["cubin"], source)
+    elif kind == "cpu":
+        if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+            pytest.skip("the file holds code for x86-64 Linux")
+        requirements.onednn()
+    inputs = {"x": normal(3, 2, 4, 4), "at": np.int64([2, 0])}
+    assert_close(run(executable, *inputs.values()), onnx_runtime(version_2_model(), *inputs.values()))
+    found = relaxvm.verify(executable, inputs, reference=version_2_model())
+    assert (found.culprit, [call.verdict for call in found.calls].count("unchecked")) == (None, 1)
+    with pytest.raises(Error, match=r"node 'y' \(Gather\): index 3 "):
+        run(executable, inputs["x"], np.int64([3, 0]))
+
+
+def test_an_explained_report_opens_whole():
+    text = (RELEASED / "version-1-explained.json").read_text()
+    report = relaxvm.Report.from_json(text)
+    assert (report.json(), bool(report.tir)) == (text.strip(), True)
 
 
 def test_a_version_1_report_opens_whole():
