@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,14 +13,12 @@ from typing import Any
 import numpy as np
 
 from relaxvm import files, plugins
-from relaxvm.codegen import tir
-from relaxvm.codegen.bytecode_emitter import ConstantPool, emit_function
 from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.cuda import compiler as cuda_compiler
 from relaxvm.codegen.cuda import templates as gpu_templates
 from relaxvm.codegen.forcing import Configs, force_configs
+from relaxvm.codegen.generate import Progress, generate
 from relaxvm.codegen.kernels import KernelTable
-from relaxvm.codegen.llvm.compiler import Compiler
 from relaxvm.codegen.target import CudaTarget, Target, parse_target
 from relaxvm.codegen.templates import choose_packing
 from relaxvm.errors import Error
@@ -39,12 +36,11 @@ from relaxvm.transform.reform import reform
 from relaxvm.transform.simplify import simplify
 from relaxvm.transform.weights import fold_into_weights, pack_weights
 from relaxvm.vm.bytecode import OWN_KINDS
-from relaxvm.vm.executable import Executable, Kernel, Refusal
+from relaxvm.vm.executable import Executable, Refusal
 from relaxvm.vm.machine import VirtualMachine
 from relaxvm.vm.timing import check_count
 
 Pass = tuple[str, Callable[[Region], None]]
-Progress = Callable[[str, int, int], object]  # (what is starting, steps done, steps in all)
 
 _LOWERING: list[Pass] = [
     ("dead_code", remove_dead_code),
@@ -52,8 +48,6 @@ _LOWERING: list[Pass] = [
     ("aliases", aliases.spread_forward),
     ("fuse", fuse),
 ]
-
-
 _FALLBACK = "onnxruntime"  # it has no patterns, and takes its nodes from the importer
 
 
@@ -180,20 +174,7 @@ def build(
         if os.environ.get("RELAXVM_VERIFY"):
             verify(module)
 
-    table, constants = KernelTable(target, only_choice), ConstantPool()
-    functions = {name: emit_function(function, table, constants) for name, function in module.functions.items()}
-    sources, images = list(table.kernels.values()), {}
-    for kernel in sources:
-        write(f"kernels/{kernel.name}.tir", table.notes.kernels[kernel.name].tir.__str__)
-    if isinstance(target, CudaTarget):
-        kernels = {kernel.name: Kernel(kernel.symbol, b"") for kernel in sources}
-        images = _compile_for_gpu(sources, target, write, report) if sources else {}
-    else:
-        kernels = _compile_for_cpu(sources, Compiler(target), write, report)
-    extras = images, table.offloads, list(dict.fromkeys(refusals)), table.notes.packed()
-    executable = Executable(target.platform, functions, kernels, constants.arrays, *extras)
-    write("bytecode.txt", executable.as_text)
-    return executable
+    return generate(module, KernelTable(target, only_choice), dict.fromkeys(refusals), write, report)
 
 
 def _copy(module: Module) -> Module:
@@ -205,31 +186,6 @@ def _after(passes: Sequence[Pass], module: Module) -> Module:
     for (_, run), function in itertools.product(passes, copy.functions.values()):
         run(function.body)
     return copy
-
-
-def _compile_for_gpu(
-    kernels: Sequence[tir.Kernel], target: CudaTarget, write: Callable[..., None], report: Progress
-) -> dict[str, bytes]:
-    report("nvrtc", 0, 1)
-    program = cuda_compiler.compile_kernels(kernels, target, lambda source: write("kernels.cu", lambda: source))
-    write("kernels.ptx", program.ptx.rstrip(b"\0").decode)
-    write("nvrtc.log", lambda: program.log)
-    return {"cubin": program.cubin, "ptx": program.ptx}
-
-
-def _compile_for_cpu(
-    kernels: Sequence[tir.Kernel], compiler: Compiler, write: Callable[..., None], report: Progress
-) -> dict[str, Kernel]:
-    # LLVM makes one kernel's machine code while Python writes the next one's IR.
-    with ThreadPoolExecutor(max_workers=1) as backend:
-        pending = []
-        for number, kernel in enumerate(kernels):
-            report(kernel.name, number, len(kernels))
-            optimized = compiler.optimized_module(kernel)
-            write(f"kernels/{kernel.name}.ll", optimized.__str__)
-            write(f"kernels/{kernel.name}.s", partial(compiler.assembly, optimized))
-            pending.append((kernel, backend.submit(compiler.object_code, optimized)))
-        return {kernel.name: Kernel(kernel.symbol, code.result()) for kernel, code in pending}
 
 
 def _evaluate(region: Region) -> list[np.ndarray]:

@@ -30,15 +30,6 @@ def compile(
         raise Error(f"'{model}' is already compiled; give an ONNX model")
     options.check_not_overwriting(output, model)
     start = time.perf_counter()
-    options.open_model(
-        model,
-        options.parse_shapes(shape),
-        target,
-        offload,
-        dtype,
-        config,
-        threads=threads,
-        winograd=winograd,
-        dump=dump,
-    ).save(output)
+    settings = {"threads": threads, "winograd": winograd, "dump": dump}
+    options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config, **settings).save(output)
     print(f"wrote {output} in {time.perf_counter() - start:.1f} s", file=sys.stderr)

@@ -23,9 +23,9 @@ from relaxvm.tools.inputs import seeded_inputs
 from relaxvm.tools.reference import Counterpart, run_reference
 from relaxvm.vm import arguments, file_format
 from relaxvm.vm.bytecode import Call
-from relaxvm.vm.device import Device, KernelCall
+from relaxvm.vm.context import Context
+from relaxvm.vm.device import KernelCall
 from relaxvm.vm.executable import Executable
-from relaxvm.vm.interpreter import Observer
 from relaxvm.vm.machine import VirtualMachine
 from relaxvm.vm.memory import Tensor
 from relaxvm.vm.notes import Notes
@@ -53,19 +53,29 @@ def verify(
     executable = _build(model, reference, options)
     given = seeded_inputs(executable, options.get("shapes")) if inputs is None else inputs
     arrays = arguments.as_arrays(executable.inputs, arguments.in_order(executable.inputs, given))
-    vm, held = VirtualMachine(executable, threads=threads), _tensors_held(executable)
+    if not executable._notes:
+        raise Error("the executable is too old to say which tensors its calls compute; compile it again")
+    vm, notes = VirtualMachine(executable, threads=threads), Notes.unpack(executable._notes)
     vm["main"](*arrays)  # so that bad inputs are explained in our words
-    outputs, names = [spec.name for spec in executable.outputs], {name for item in held.values() for name, _ in item}
+    outputs = [spec.name for spec in executable.outputs]
+    names = {name for held in notes.tensors.values() for name, _ in held}
     feeds = {spec.name: array for spec, array in zip(executable.inputs, arrays, strict=True)}
     tensors = run_reference(model if reference is None else reference, feeds, names, outputs)
     with ExitStack() as stack:
         context, on_device = stack.enter_context(vm._receiving("main", arrays))
         save = stack.enter_context(files.writing_arrays(dump)) if dump is not None else None
-        checker = _Checker(context.device, held, tensors, tolerance, save)
-        results = context.interpret("main", on_device, checker.watch)
-        errors = [_output_error(name, result.numpy(), tensors) for name, result in zip(outputs, results, strict=True)]
-        checker.judge(lambda observer, given: context.interpret("main", given, observer), on_device)
-    return Verification(checker.checks, max(errors))
+        checker = _Checker(context, notes, tensors, tolerance, save)
+        results = dict(zip(outputs, checker.run(on_device), strict=True))
+        checker.judge(on_device)
+    found = Verification(checker.checks, math.inf)
+    misfits = [name for name, ours in results.items() if name not in tensors or tensors[name].shape != ours.shape]
+    if not misfits:
+        found.output_error = max(_errors(ours, tensors[name])[0] for name, ours in results.items())
+    elif found.culprit is None:  # a faulty call can change a size that depends on data
+        name = misfits[0]
+        theirs = f"shape {format_shape(tensors[name].shape)}" if name in tensors else "no such output"
+        raise Error(f"output '{name}' has shape {format_shape(results[name].shape)}, but the reference has {theirs}")
+    return found
 
 
 def _build(model: Any, reference: Any, options: Mapping[str, Any]) -> Executable:
@@ -80,21 +90,6 @@ def _build(model: Any, reference: Any, options: Mapping[str, Any]) -> Executable
     for option in options.keys() - {"shapes"}:
         raise Error(f"the model is already compiled, so {option} does not apply")
     return model
-
-
-def _tensors_held(executable: Executable) -> dict[int, list[Any]]:
-    """By the identity of a call."""
-    code, tensors = executable._function("main").code, Notes.unpack(executable._notes).tensors
-    if not executable._notes:
-        raise Error("the executable is too old to say which tensors its calls compute; compile it again")
-    return {id(code[int(position)]): held for position, held in tensors.items()}
-
-
-def _output_error(name: str, ours: np.ndarray, tensors: Mapping[str, np.ndarray]) -> float:
-    if name not in tensors or tensors[name].shape != ours.shape:
-        theirs = f"shape {format_shape(tensors[name].shape)}" if name in tensors else "no such output"
-        raise Error(f"output '{name}' has shape {format_shape(ours.shape)}, but the reference has {theirs}")
-    return _errors(ours, tensors[name])[0]
 
 
 def _errors(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, int]:
@@ -117,14 +112,17 @@ def _errors(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, int]:
 class _Checker:
     def __init__(
         self,
-        device: Device,
-        held: Mapping[int, list[Any]],
+        context: Context,
+        notes: Notes,
         tensors: Mapping[str, np.ndarray],
         tolerance: float | None,
         save: Callable[[str, np.ndarray], None] | None,
     ) -> None:
         self.checks: list[Check] = []
-        self._device, self._held, self._tensors, self._tolerance, self._save = device, held, tensors, tolerance, save
+        self._context, self._device, self._kernels = context, context.device, notes.kernels
+        self._tensors, self._tolerance, self._save = tensors, tolerance, save
+        code = context.executable._function("main").code
+        self._held = {id(code[int(position)]): held for position, held in notes.tensors.items()}
         self._by_call: dict[int, Check] = {}
         self._unchecked: list[Check] = []
         self._random = np.random.default_rng(0)
@@ -133,7 +131,11 @@ class _Checker:
     def _counterpart(self, call: KernelCall) -> Counterpart | None:
         return Counterpart.find(self._held.get(id(call.call), ()), call.numbers, call.tensors[-1].shape, self._tensors)
 
-    def watch(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
+    def run(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
+        """The ordinary run."""
+        return [result.numpy() for result in self._context.interpret("main", inputs, self._watch)]
+
+    def _watch(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
         result = perform()
         if call.is_kernel:
             kernel_call = KernelCall.of(call, args if call.writes_output else [*args, *result[:1]])
@@ -141,7 +143,7 @@ class _Checker:
         return result
 
     def _check(self, call: KernelCall, ours: np.ndarray) -> None:
-        self._is_half |= any(tensor.dtype == "float16" for tensor in call.tensors)
+        self._is_half |= "float16" in self._kernels[call.call.callee].graph
         tolerance = (_HALF_TOLERANCE if self._is_half else _TOLERANCE) if self._tolerance is None else self._tolerance
         check = Check(len(self.checks), call.call.callee, [node.name for node in call.call.nodes], tolerance)
         self.checks.append(check)
@@ -159,11 +161,11 @@ class _Checker:
             if counterpart:
                 self._save(f"{key}-reference", counterpart.original)
 
-    def judge(self, run: Callable[[Observer, Sequence[Tensor]], object], inputs: Sequence[Tensor]) -> None:
+    def judge(self, inputs: Sequence[Tensor]) -> None:
         def outputs_of_suspects(is_nudged: bool) -> dict[int, np.ndarray]:
             kept: dict[int, np.ndarray] = {}
             given = [self._device.upload(self._nudged(item.numpy())) for item in inputs] if is_nudged else inputs
-            run(partial(self._watch_and_correct, kept, is_nudged), given)
+            self._context.interpret("main", given, partial(self._watch_and_correct, kept, is_nudged))
             return kept
 
         if suspects := outputs_of_suspects(False):

@@ -252,7 +252,9 @@ def _decode_row(row: Any, where: str) -> Row:
     for key, wrapped in _as_object(row, where).items():
         match list(wrapped.items()) if isinstance(wrapped, dict) else None:
             case [("string", str(value))] if key not in (DURATION, PERCENT, COUNT):
-                decoded[key] = value
+                decoded[key] = value.encode(errors="replace").decode()  # JSON can spell half a character
+            case _ if key in (NAME, DEVICE, SHAPES, NODES):
+                raise Error(f"the report's {where} must have a string for '{key}', not {wrapped!r}")
             case [("count", int(count) | float(count))] if abs(count) < 2**63 and count == int(count):
                 decoded[key] = Count(count)
             case [("microseconds" | "percent" | "ratio" as kind, int(n) | float(n))] if abs(n) < 1e300:

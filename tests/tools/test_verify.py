@@ -157,6 +157,18 @@ def test_a_call_that_differs_from_itself_is_never_excused(monkeypatch):
     assert faulty(relaxvm.verify(mobilenet_block(), offload=["dnnl"])) == ["stem", "expand", "depthwise", "project"]
 
 
+def test_rounding_to_float16_inside_a_kernel_is_allowed_for():
+    assert_passes(relaxvm.verify(onnx_model("(float[9, 9] x) => (y) { y = MatMul(x, x) }"), dtype="float16"))
+
+
+def test_a_fault_that_changes_an_outputs_size_is_still_named():
+    def model(first):
+        return onnx_model(f"(float[20] x) => (y) {{ a = {first}(x)  y = NonZero(a) }}")
+
+    found = relaxvm.verify(model("Relu"), reference=model("Abs"), offload=["onnxruntime"])
+    assert (found.culprit.nodes, found.output_error) == (["a"], np.inf)
+
+
 def test_infinities_that_the_reference_has_too_are_no_fault():
     text = "(float[4, 8] x) => (m, y) { c = Greater(x, one)  m = Where(c, low, x)  y = Softmax(m) }"
     assert_passes(relaxvm.verify(onnx_model(text, one=np.float32(1), low=np.float32(-np.inf))))

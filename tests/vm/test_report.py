@@ -100,3 +100,9 @@ def test_a_report_of_tvms():
 def test_malformed_reports_are_refused(text, message):
     with pytest.raises(Error, match=message):
         Report.from_json(text)
+
+
+def test_what_names_a_call_must_be_text_that_can_be_written():
+    with pytest.raises(Error, match="call 0 must have a string for 'Name'"):
+        Report.from_json('{"calls": [{"Name": {"count": 3}}]}')
+    assert Report.from_json(r'{"calls": [{"Name": {"string": "a\ud800"}}]}').csv().encode() == b"Name\na?\n"
