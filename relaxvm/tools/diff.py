@@ -23,7 +23,7 @@ from relaxvm.vm.timing import check_count
 _NOISE_PER_SPREAD = 2.8
 _MOST_SCATTER, _CALLS_FOR_SCATTER = 0.5, 9
 _NEGLIGIBLE_ALONE, _NEGLIGIBLE_TOGETHER = 0.002, 0.01  # of the total time
-_FRESH_MACHINES = 4
+_FRESH_MACHINES, _MOST_SERIES = 4, 4
 
 
 def diff(
@@ -38,7 +38,7 @@ def diff(
     """Compares two `Report`s or two `Executable`s, or the files that hold them.
 
     A call has regressed if it lost more than `threshold` percent, and more than noise explains. Executables are
-    profiled in turns for `rounds` rounds on `inputs`, which are seeded by default.
+    profiled in turns in series of `rounds` rounds, on `inputs`, which are seeded by default.
     """
     if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
         raise Error(f"threshold must be a percentage that is not negative, not {threshold!r}")
@@ -155,18 +155,30 @@ def _diff_executables(
 ) -> Diff:
     from relaxvm.tools import levels
 
-    def measure() -> tuple[list[Change], list[Pairing], list[Report]]:
-        profiles = _take_turns((before, after), inputs, rounds, threads)
-        first = profiles[0]
-        pairings = pair_calls(first[0].calls, first[1].calls)
-        changes = [_change(pairing, first[0], first[1], *_paired_times(pairing, profiles)) for pairing in pairings]
-        _judge(changes, threshold)
-        return changes, pairings, first
+    series = [_take_turns((before, after), inputs, rounds, threads)]
+    first = series[0][0]
+    pairings = pair_calls(first[0].calls, first[1].calls)
 
-    changes, pairings, first = measure()
-    if any(change.verdict != SAME for change in changes):  # a finding must show twice
-        for change, again in zip(changes, measure()[0], strict=False):
-            change.verdict = change.verdict if again.verdict == change.verdict else SAME
+    def judged(profiles: Sequence[Sequence[Report]], minding_noise: bool = True) -> list[Change]:
+        if len({tuple(len(side.calls) for side in pair) for pair in profiles}) > 1:
+            raise Error("the model makes different calls from one run to the next; compare saved profiles instead")
+        changes = []
+        for pairing in pairings:
+            old, new, noise = _paired_times(pairing, profiles)
+            changes.append(_change(pairing, first[0], first[1], old, new, noise * minding_noise))
+        _judge(changes, threshold)
+        return changes
+
+    while True:  # a finding must show in two series, and one that the noise may be hiding is given a few more
+        pooled = [pair for one in series for pair in one]
+        changes, suspected = judged(pooled), [change.verdict for change in judged(pooled, False)]
+        is_clear = len(series) > 1 and [change.verdict for change in changes] == suspected
+        if is_clear or {*suspected} <= {SAME} or len(series) == _MOST_SERIES:
+            break
+        series.append(_take_turns((before, after), inputs, rounds, threads))
+    for change, *in_each in zip(changes, *(judged(one, False) for one in series), strict=True):
+        if sum(other.verdict == change.verdict for other in in_each) <= len(series) / 2:
+            change.verdict = SAME
     builds = levels.Build(before), levels.Build(after)
     for change, pairing in zip(changes, pairings, strict=True):
         names = [
@@ -190,8 +202,6 @@ def _take_turns(
         order = (0, 1) if number % 2 else (1, 0)
         pair = {side: machines[side].profile("main", *args[side], repeat=1, warmup=1) for side in order}
         profiles.append([pair[0], pair[1]])
-    if len({tuple(len(side.calls) for side in pair) for pair in profiles}) > 1:
-        raise Error("the model makes different calls from one run to the next; compare saved profiles instead")
     return profiles
 
 
