@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/python -m examples.demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -rs
+	$(BIN)/python -m pytest -q -n 2 -rfEs
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -31,5 +31,5 @@ if not error < 1e-4:
     sys.exit("The results differ.")
 
 threads = int(report.configuration["Number of threads"])
-ours, theirs, _ = compare(saved, model, inputs, threads, rounds=8)
+(ours,), theirs, _ = compare([saved], model, inputs, threads, rounds=8)
 print(f"On {threads} threads: relaxvm {ours * 1e3:.1f} ms, ONNX Runtime {theirs * 1e3:.1f} ms ({theirs / ours:.2f}x)")

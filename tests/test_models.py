@@ -6,7 +6,7 @@ import pytest
 import relaxvm
 from benchmarks import models
 from benchmarks.engines import relative_error
-from tests.support import kernel_calls, kernel_names, onnx_runtime, saved_and_loaded
+from tests.support import in_a_new_process, kernel_calls, kernel_names, onnx_runtime, saved_and_loaded
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,8 @@ def test_minilm_serves_any_batch_and_length(tmp_path):
         vm.run(models.tokens(1, 513))
     with pytest.raises(relaxvm.Error, match=r"word_embeddings/Gather.*index 30600 is outside an axis of size 30522"):
         vm.run(models.tokens(1, 2) | {"input_ids": np.int64([[5, 30600]])})
+
+
+def test_the_demo_runs_to_its_end():
+    result = in_a_new_process("-m", "examples.demo")
+    assert (result.returncode, "threads: relaxvm" in result.stdout) == (0, True), result.stderr
