@@ -126,7 +126,8 @@ def _libc() -> ctypes.CDLL:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # The other linker maps code and constants separately, and aborts the process if they land over 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def _link(builder: Any, symbols: Iterable[str]) -> Any:

@@ -7,7 +7,7 @@ import pytest
 import relaxvm
 from relaxvm import Error, VirtualMachine, ir
 from relaxvm.vm import context, memory
-from tests.support import assert_close, evaluate, module_of, normal, onnx_model
+from tests.support import assert_close, evaluate, in_a_new_process, module_of, normal, onnx_model
 
 TABLE, W = normal(50, 64), normal(64, 64)
 
@@ -159,3 +159,28 @@ def test_the_time_evaluator_makes_the_calls_asked_for(vm):
     assert (names.count("relu"), len(timing.results)) == (7, 3)
     assert [timing.min, timing.median, timing.max] == sorted(timing.results)
     assert (timing.mean, timing.std) == pytest.approx((np.mean(timing.results), np.std(timing.results)))
+
+
+def test_kernels_link_when_the_free_pages_are_gigabytes_apart():
+    """Code must stay within 2 GB of its constants, wherever the system would put two separate mappings."""
+    script = """
+import ctypes, mmap, relaxvm
+from tests.support import module_of
+executable = relaxvm.compile(module_of(relaxvm.ir.tanh, ("float32", [64])))
+relaxvm.VirtualMachine(executable)
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+
+def reserve(size):
+    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+
+start = reserve(24 << 30)
+for _ in range(200_000):  # until every gap above it is full
+    if reserve(mmap.PAGESIZE) < start:
+        break
+for offset in range(3 << 30, 24 << 30, 3 << 30):
+    libc.munmap(ctypes.c_void_p(start + offset), ctypes.c_size_t(mmap.PAGESIZE))
+print(relaxvm.VirtualMachine(executable)["main"]([100] * 64).sum())"""
+    result = in_a_new_process("-c", script)
+    assert result.stdout.strip() == "64.0", result.stderr
