@@ -21,11 +21,13 @@ from relaxvm.codegen.generate import Progress, generate
 from relaxvm.codegen.kernels import KernelTable
 from relaxvm.codegen.target import CudaTarget, Target, parse_target
 from relaxvm.codegen.templates import choose_packing
+from relaxvm.codegen.templates.bands import stages_to_chain
 from relaxvm.errors import Error
 from relaxvm.ir import Function, Module, aliases, verify
 from relaxvm.ir.graph import Node, Region
 from relaxvm.ir.ops import Packing
 from relaxvm.partition.backend import Backend
+from relaxvm.partition.chains import join_chains
 from relaxvm.partition.fusion import fuse
 from relaxvm.partition.offload import offload
 from relaxvm.transform.cleanup import clone, merge_duplicates, remove_dead_code, separate_results
@@ -163,6 +165,8 @@ def build(
     module = _copy(module)
     refusals: list[Refusal] = []
     passes = (_optimizations(target, winograd, half, backends or {}, refusals) if optimize else []) + _LOWERING
+    if optimize and isinstance(target, Target) and not only_choice:
+        passes.append(("chain", partial(join_chains, stages_to_chain=partial(stages_to_chain, target=target))))
     write("00-import.txt", module.__str__)
     for number, (name, run) in enumerate(passes):
         report(name, number, len(passes))

@@ -8,9 +8,10 @@ from dataclasses import fields, is_dataclass
 from typing import NamedTuple
 
 from relaxvm.codegen import notes, templates
-from relaxvm.codegen.choice import GENERIC, Choice, check_honoured, forced
+from relaxvm.codegen.choice import GENERIC, Choice
 from relaxvm.codegen.cuda import templates as gpu_templates
 from relaxvm.codegen.cuda.builder import GpuBuilder
+from relaxvm.codegen.settings import forced
 from relaxvm.codegen.target import CudaTarget, Target
 from relaxvm.codegen.tir import Kernel
 from relaxvm.codegen.tir_builder import KernelBuilder, scratch_bytes
@@ -81,12 +82,11 @@ class KernelTable:
         else:
             choice = self._only_choice or templates.choose_template(workload, target)
             choice.emit(KernelBuilder(kernel, target), workload)
-        if workload.anchor:
-            check_honoured(choice, workload.anchor)
+        workload.settings.check_honoured(choice.template)
         how = "forced" if forced(workload.anchor) else "generic" if choice.template == GENERIC else "default"
         flops = notes.formula(cost.flops(group.nodes), symbols)
         texts = notes.describe(group), format_kernel(kernel)
-        self.notes.kernels[kernel.name] = KernelNote(choice.template, dict(choice.config), how, flops, *texts)
+        self.notes.kernels[kernel.name] = KernelNote(choice.template, workload.settings.chosen, how, flops, *texts)
         return kernel
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from relaxvm import dtypes
+from relaxvm.codegen.settings import Settings
 from relaxvm.codegen.tir import Buffer, Load
 from relaxvm.ir import dims, ops, scalar
 from relaxvm.ir.axes import permuted
@@ -13,6 +16,8 @@ from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Region, Value
 from relaxvm.ir.primitive import Kind, Site
 from relaxvm.ir.scalar import Expr, Reader
+
+Place = Callable[[Shape], Load]
 
 
 class Element(NamedTuple):
@@ -41,7 +46,22 @@ class Workload:
         (self.result,) = group.results
         self.output = Buffer("out", self.result.dtype, self.result.tensor.size)
         self.buffers = [*self._buffers.values(), self.output]
-        self.anchor = next((node for node in group.nodes if node.op.kind is Kind.ANCHOR), None)
+        self._places = {value: _dense(buffer, value.shape) for value, buffer in self._buffers.items()}
+        self._destination = _dense(self.output, self.result.shape)
+        self.anchors = [node for node in group.nodes if node.op.kind is Kind.ANCHOR]
+        self.anchor = self.anchors[0] if self.anchors else None
+        self.settings = Settings(self.anchor)
+
+    def stage(self, number: int, source: Place | None, destination: Place | None) -> Workload:
+        """One anchor of a chain, with its epilogue. It meets its neighbours in scratch memory."""
+        stage = copy.copy(self)
+        stage.anchor = self.anchors[number]
+        if source:
+            stage._places = self._places | {stage.anchor.inputs[0]: source}
+            stage.settings = Settings(None)
+        if destination:
+            stage.result, stage._destination = self.anchors[number + 1].inputs[0], destination
+        return stage
 
     @property
     def is_transposed(self) -> bool:
@@ -58,31 +78,32 @@ class Workload:
 
     def element(self, index: Shape) -> Element:
         """An element of the output, by the primitives' own definitions."""
-        return self._stored(index, self._element(self.result, {}, index))
+        return Element(self._destination(index), self._element(self.result, {}, index))
 
     def finish(self, index: Shape, value: Expr) -> Element:
         """Applies the epilogue to the anchor's element at `index`."""
         assert self.anchor is not None
         known = {(self.anchor.output, index): value}
         if transpose := self.result.producer(ops.TRANSPOSE):
-            return self._stored(
-                permuted(index, transpose.attrs["perm"]), self._element(transpose.inputs[0], known, index)
-            )
-        return self._stored(index, self._element(self.result, known, index))
-
-    def _stored(self, index: Shape, value: Expr) -> Element:
-        return Element(self.output[dims.flatten(index, self.result.shape)], value)
+            destination = self._destination(permuted(index, transpose.attrs["perm"]))
+            return Element(destination, self._element(transpose.inputs[0], known, index))
+        return Element(self._destination(index), self._element(self.result, known, index))
 
     def _element(self, value: Value, known: dict[tuple[Value, Shape], Expr], index: Shape) -> Expr:
         dtype = dtypes.compute_type(value.dtype)
         if value.data is not None:
             return scalar.Const(dtype, value.data.item())
         if (value, index) not in known:
-            if node := value.node:
-                assert node.op.define is not None
+            if value in self._places:
+                element = scalar.cast(self._places[value](index), dtype)
+            else:
+                node = value.node
+                assert node is not None and node.op.define is not None
                 readers = [Reader(item.dtype, item.shape, partial(self._element, item, known)) for item in node.inputs]
                 element = node.op.define(Site(index, value.tensor, self._numbers[node]), *readers, **node.attrs)
-            else:
-                element = scalar.cast(self._buffers[value][dims.flatten(index, value.shape)], dtype)
             known[value, index] = element
         return known[value, index]
+
+
+def _dense(buffer: Buffer, shape: Shape) -> Place:
+    return lambda index: buffer[dims.flatten(index, shape)]

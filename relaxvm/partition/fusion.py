@@ -40,7 +40,8 @@ def _is_light(node: Node) -> bool:
 
 def _reads_in_place(anchor: Node) -> bool:
     """Its windows overlap and it makes no copy of its input, so whatever were fused in would be redone."""
-    return anchor.op is ops.POOL or ops.is_depthwise(anchor) or ops.is_winograd(anchor)
+    is_per_channel = anchor.op is ops.POOL or ops.is_depthwise(anchor) or ops.is_packed_across_groups(anchor)
+    return is_per_channel or ops.is_winograd(anchor)
 
 
 def _can_store_through(anchor: Node, transpose: Node) -> bool:

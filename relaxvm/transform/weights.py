@@ -103,9 +103,8 @@ def pack_weights(body: Region, choose_packing: Callable[[Node], ops.Packing]) ->
         axis, groups = _column_axis(node), node.attrs.get("groups", 1)
         if axis is None or weights.data is None or weights.data.size == 0:
             return None
-        if ops.is_depthwise(node):
-            groups = 1  # neighbouring channels are read together, whatever their groups
         packing = choose_packing(node)
+        groups = 1 if packing.across_groups or ops.is_depthwise(node) else groups
         key = weights, axis, groups, packing
         if key not in packed:
             packed[key] = adopt(ops.pack(weights.data, axis, groups, packing))

@@ -17,6 +17,8 @@ from relaxvm.ir.graph import Node
 from relaxvm.ir.ops.linear import matmul_operands
 from relaxvm.ir.scalar import Expr
 
+_PANELS_WORTH_A_COPY = 8  # of rows with gaps between them, which crowd into some of the cache's sets
+
 
 def choose_tile(node: Node, target: Target, width: Dim | None) -> tiling.Tile:
     *outer, columns = node.output.shape
@@ -56,6 +58,7 @@ def emit_rows_product(
     left: Callable[[Shape, Dim], Expr],
     right: Callable[[Shape, Dim, Dim], Expr],
     panels: Panels | None,
+    has_gaps: bool = False,
 ) -> None:
     """A product of shape [*batch, *rows, columns], of `left(batch and row, step)` and `right(batch, step, column)`"""
     assert workload.anchor is not None
@@ -63,9 +66,12 @@ def emit_rows_product(
     total_rows, row_bytes = dims.product(row_shape), depth * dtypes.ITEM_SIZE[dtype]
     # An operand that is staged again for each block is as costly as one that does not fit the cache.
     limit = tiling.rows_per_block(k.target, tile, row_bytes, row_bytes * columns if panels else k.target.l2_bytes)
-    height = tiling.even_block(total_rows, limit, tile.rows)
+    height = tiling.even_block(total_rows, workload.settings.pick_size("block", limit, tiling.MAX_BLOCK), tile.rows)
     probe = tuple(Symbol("i", size) for size in batch_shape + row_shape)
-    staged = None if is_in_memory(lambda step: left(probe, step), depth) else k.scratch("left", dtype, height * depth)
+    is_read_in_place = is_in_memory(lambda step: left(probe, step), depth) and not workload.settings.pick(
+        "copy", int(has_gaps and dims.estimate(columns) >= _PANELS_WORTH_A_COPY * tile.width), (0, 1)
+    )
+    staged = None if is_read_in_place else k.scratch("left", dtype, height * depth)
 
     def block(position: Shape) -> Block:
         batch, top = position[:-1], k.let("top", position[-1] * height)
@@ -88,4 +94,4 @@ def emit_rows_product(
         )
 
     grid = (*batch_shape, dims.ceildiv(total_rows, height))
-    emit_product(k, workload, Product(tile, grid, height, {total_rows}, columns, 1, depth, block))
+    emit_product(k, workload, Product(tile, height, {total_rows}, columns, 1, depth), grid, block)

@@ -12,7 +12,8 @@ from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
-from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, prefetcher, stage_panel
+from relaxvm.codegen.templates.prefetch import LINE_BYTES, fetch_operands, prefetcher
+from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, stage_panel
 from relaxvm.codegen.templates.tiling import Tile, slice_depth
 from relaxvm.codegen.tir import THREADS, Load
 from relaxvm.codegen.tir_builder import KernelBuilder
@@ -20,6 +21,8 @@ from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.scalar import Expr
+
+_SHORT_DEPTH, _SHORT_EPILOGUE = 160, 16
 
 
 @dataclass
@@ -29,7 +32,7 @@ class Block:
     rows: Dim
     stage: Callable[[], None] | None  # copies the left operand to scratch, once for all of the block's panels
     left: Callable[[Dim, Dim, Dim], Expr]  # (row, segment, step)
-    right: Callable[[Dim, Dim], Expr]  # (depth, column)
+    right: Callable[[Dim, Dim], Expr] | None  # (depth, column)
     packed_panel: Callable[[Dim], Load] | None  # where a panel starts, if `right` was packed at compile time
     finish: Callable[[Dim, Dim, Expr], Element]  # (row, column, total)
 
@@ -39,13 +42,11 @@ class Product:
     """The depth is `segments` runs of `run` steps; within a run, the left operand's addresses are evenly spaced."""
 
     tile: Tile
-    grid: Shape  # of blocks
     max_rows: Dim
     row_counts: set[Dim]  # the values that a block's `rows` can take
     columns: Dim
     segments: int
     run: Dim
-    block: Callable[[Shape], Block]
 
 
 def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
@@ -55,65 +56,76 @@ def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
     return isinstance(sample, Load) and (steps == 1 or dims.stride_of(sample.offset, step) == 1)
 
 
-def emit_product(k: KernelBuilder, workload: Workload, product: Product) -> None:
+def emit_product(k: KernelBuilder, workload: Workload, product: Product, grid: Shape, block_at: Callable[[Shape], Block]) -> None:
     tile = product.tile
     panels = dims.ceildiv(product.columns, tile.width)
-    items = dims.product(product.grid) * panels
+    items = dims.product(grid) * panels
     # When a few items do not divide among the threads, each is cut into as many parts as there are threads.
     is_uneven = dims.is_less(0, items % THREADS) * dims.is_less(items, 8 * THREADS)
     parts = 1 if dims.upper(product.max_rows) <= tile.rows else dims.maximum(THREADS * is_uneven, 1)
     cycles = items * product.max_rows * (product.segments * product.run + 8) * tile.vectors // 2
     staged = k.var("staged", scalar.index_value(-1))
-    with k.parallel([*product.grid, panels, parts], cycles) as (*position, panel, part):
-        block = product.block(tuple(position))
+    with k.parallel([*grid, panels, parts], cycles) as (*position, panel, part):
+        block = block_at(tuple(position))
         if block.stage:
-            with k.when_changed(staged, dims.flatten(position, product.grid)):
+            with k.when_changed(staged, dims.flatten(position, grid)):
                 block.stage()
-        tiles = k.let("tiles", dims.ceildiv(block.rows, tile.rows))
-        first, end = k.let("first", tiles * part // parts), k.let("end", tiles * (part + 1) // parts)
-        _PanelProduct(k, workload, product, block, panel, tiles).emit(first, end)
+        PanelProduct(k, workload, product, block, panel).emit(part, parts)
 
 
-class _PanelProduct:
+class PanelProduct:
     """One block times one panel."""
 
     def __init__(
-        self, k: KernelBuilder, workload: Workload, product: Product, block: Block, panel: Dim, tiles: Dim
+        self, k: KernelBuilder, workload: Workload, product: Product, block: Block, panel: Dim
     ) -> None:
         self.k, self.product, self.block, self.tile = k, product, block, product.tile
         assert workload.anchor is not None
         self.dtype, self.is_transposed = dtypes.compute_type(workload.anchor.output.dtype), workload.is_transposed
         self.first_column = panel * self.tile.width
         self.columns = panel_columns(k, self.tile, panel, product.columns)
+        depth = product.segments * product.run
         if block.packed_panel:
             self.panel = block.packed_panel(panel)
         else:
-            depth = product.segments * product.run
+            assert block.right is not None
             self.panel = k.scratch("panel", self.dtype, depth * self.tile.width)[0]
             stage_panel(k, self.tile, self.panel, block.right, depth, product.columns, panel)
         fitting = max(k.target.l2_bytes // 8 // (self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]), 1)
+        if isinstance(depth, int) and depth > fitting // 4:
+            fitting = workload.settings.pick_size("slice", min(fitting, depth), depth)
         self.cuts, self.segments_per_slice = slice_depth(product.segments, product.run, fitting)
         self.run = product.run // self.cuts
         self.slices = product.segments * self.cuts // self.segments_per_slice
         self.keeps_block = self.slices > 1 or self.is_transposed
         kept_rows = dims.round_up(product.max_rows, self.tile.rows) if self.keeps_block else self.tile.rows
         self.totals = k.scratch("totals", self.dtype, kept_rows * self.tile.width)
-        self.tiles = tiles
+        self.tiles = k.let("tiles", dims.ceildiv(block.rows, self.tile.rows))
+        # Finishing straight from the registers repeats the epilogue's code, which only a short product repays.
+        is_short = dims.upper(depth) <= _SHORT_DEPTH and self._epilogue_size() <= _SHORT_EPILOGUE
+        self.skips_scratch = is_short and not self.keeps_block and self.columns == self.tile.width
 
-    def emit(self, first_tile: Dim, end_tile: Dim) -> None:
+    def _epilogue_size(self) -> int:
+        return len([*scalar.walk(self.block.finish(0, 0, scalar.identity("add", self.dtype)).value)])
+
+    def emit(self, part: Dim = 0, parts: Dim = 1) -> None:
         k, height = self.k, self.tile.rows
+        first_tile, end_tile = k.let("first", self.tiles * part // parts), k.let("end", self.tiles * (part + 1) // parts)
         leftovers = {count % height for count in self.product.row_counts} - {0}
         for depth_slice in k.range("slice", self.slices):
             for number in k.range("tile", end_tile, start=first_tile):
                 top = number * height
                 rows = k.let("rows", dims.minimum(height, self.block.rows - top)) if leftovers else height
                 slot = top if self.keeps_block else 0
+                is_last = 0 if self.is_transposed else depth_slice - self.slices + 2
+                for _ in k.only_if_positive(is_last):
+                    self._fetch_for_finish(top)
                 for _ in k.only_if_positive(rows - height + 1):
                     self._multiply(top, slot, height, depth_slice)
                 for size, skipped, is_needed in _pieces(rows, height, leftovers):
                     with k.when(is_needed):
                         self._multiply(top + skipped, slot + skipped, size, depth_slice)
-                for _ in () if self.is_transposed else k.only_if_positive(depth_slice - self.slices + 2):
+                for _ in k.only_if_positive(height - rows if self.skips_scratch else is_last):
                     self._finish(top, slot, rows)
         if self.is_transposed:
             self._finish_transposed(first_tile * height, dims.minimum(end_tile * height, self.block.rows))
@@ -139,10 +151,21 @@ class _PanelProduct:
                 if is_whole and self.block.packed_panel
                 else None,
             )
-        registers.store(kept)
+        if not (is_whole and self.skips_scratch):
+            registers.store(kept)
+            return
+        for (row, column), total in registers.totals.items():
+            k.assign(*self.block.finish(top + row, self.first_column + column, total))
 
     def _left(self, top: Dim, segment: Dim, row: Dim, step: Dim) -> Expr:
         return self.block.left(top + row, segment // self.cuts, segment % self.cuts * self.run + step)
+
+    def _fetch_for_finish(self, top: Dim) -> None:
+        """A tile's outputs and residuals lie a row apart, where the hardware does not look ahead."""
+        nothing = scalar.identity("add", self.dtype)
+        for row in self.k.range("row", self.tile.rows):
+            for column in range(0, self.tile.width, LINE_BYTES // dtypes.ITEM_SIZE[self.dtype]):
+                fetch_operands(self.k, self.block.finish(top + row, self.first_column + column, nothing), row)
 
     def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:
         k, tile = self.k, self.tile

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
 from relaxvm.codegen.templates.tiling import Tile, largest_divisor
-from relaxvm.codegen.tir import Lane, Load, Prefetch
+from relaxvm.codegen.tir import Lane, Load
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element
 from relaxvm.ir import dims, scalar
@@ -17,8 +16,6 @@ from relaxvm.ir.scalar import Expr
 Matrix = Callable[[Dim, Dim], Expr]
 
 _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
-_TILES_TO_FETCH_ALL = 4  # with fewer, the prefetches skip some lines
-_LINE_BYTES = 64
 
 
 def matrix_at(start: Load, width: Dim) -> Callable[[Dim, Dim], Load]:
@@ -75,23 +72,6 @@ class RegisterTile:
             element = k.var("left", left(row, step), self.lane)
             for column, factor in zip(self.columns, factors, strict=True):
                 k.assign(self.totals[row, column], scalar.apply("fma", element, factor, self.totals[row, column]))
-
-
-def prefetcher(
-    k: KernelBuilder, tile: Tile, start: Load, steps: Dim, progress: Dim, tiles: Dim
-) -> Callable[[Dim, int], None]:
-    """Weights come from main memory, so while `tiles` tiles pass over the `steps` from `start`, they fetch the next.
-
-    `progress` counts the steps that they have made so far.
-    """
-    stride = dims.ceildiv(tile.width, tiles)
-    period = max(_TILES_TO_FETCH_ALL * _LINE_BYTES // (tile.width * dtypes.ITEM_SIZE[start.dtype]), 1)
-
-    def hint(step: Dim, place: int) -> None:
-        if place % period == 0:
-            k.add(Prefetch(start.buffer[start.offset + steps * tile.width + (progress + step) * stride]))
-
-    return hint
 
 
 def panel_columns(k: KernelBuilder, tile: Tile, panel: Dim, total: Dim) -> Dim:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from relaxvm import dtypes
+from relaxvm.codegen.settings import Settings
 from relaxvm.codegen.target import Target
 from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim
 
+MAX_BLOCK = 2048  # rows
 _MAX_TILE_ROWS = 8  # each row's address takes a general register
 _UNKNOWN_SIZE = 840  # stands in for a dynamic size: every tile height divides it
 
@@ -53,6 +55,11 @@ def _step_cycles(target: Target, rows: int, vectors: int) -> float:
     loads = (rows + vectors) / 2
     panel_stream = vectors * target.vector_bytes / 32
     return max(arithmetic, loads, panel_stream) + 0.1 * loads + 0.1 * panel_stream
+
+
+def pick_tile(settings: Settings, default: Tile) -> Tile:
+    rows = settings.pick("rows", default.rows, range(1, 17), range(2, 15))
+    return Tile(rows, settings.pick("vectors", default.vectors, range(1, 9), range(1, 7)), default.lanes)
 
 
 def rows_per_block(target: Target, tile: Tile, row_bytes: Dim, weight_bytes: Dim) -> int:

@@ -1,4 +1,5 @@
-"""Depthwise convolution and pooling: vectors across channels, and a tile of outputs along the last spatial axis."""
+"""Pooling, and convolution in groups no wider than a vector: vectors across channels, and a tile of outputs along the
+last spatial axis."""
 
 from __future__ import annotations
 
@@ -6,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from relaxvm import dtypes
-from relaxvm.codegen.tir import Lane
+from relaxvm.codegen.target import Target
+from relaxvm.codegen.tir import Lane, Shuffle
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import dims, ops, scalar
@@ -25,41 +27,59 @@ def suits(node: Node) -> bool:
     return bool(node.attrs["window"][-1].size <= _MAX_UNROLLED_TAPS)
 
 
+def suits_groups(node: Node, target: Target) -> bool:
+    """Whether whole groups of a convolution fill a vector, each with as many outputs as inputs."""
+    if node.op is not ops.CONV or node.attrs["groups"] == 1:
+        return False
+    filters, *_, taps, channels = node.inputs[1].shape
+    fills_vectors = channels != 0 and target.lanes(node.output.dtype) % channels == 0
+    return fills_vectors and filters == channels * node.attrs["groups"] and dims.upper(taps) <= 7
+
+
 def per_channel(k: KernelBuilder, workload: Workload) -> None:
     node = workload.anchor
     assert node is not None
-    window: Window = node.attrs["window"]
     batch, *outer_sizes, width, channels = node.output.shape
-    lanes, last = k.target.lanes(node.output.dtype), window[-1]
-    # The windows of the outputs from `first` to `end` lie wholly inside the image.
-    first = dims.minimum(dims.ceildiv(last.before, last.stride), width)
-    end = dims.clamp((node.inputs[0].shape[-2] + last.before - last.span) // last.stride + 1, first, width)
-    tile = _tile_size(end - first, last.size)
     is_small = dims.upper(dims.product([*outer_sizes, width])) <= _SMALL_IMAGE or not outer_sizes
     block = _CHANNEL_BLOCK if is_small else channels
-    cycles = node.output.tensor.size * dims.product(axis.size for axis in window) // 4
+    depth = node.inputs[1].shape[-1] if node.op is ops.CONV else 1
+    cycles = node.output.tensor.size * dims.product(axis.size for axis in node.attrs["window"]) * depth // 4
     with k.parallel([batch, dims.ceildiv(channels, block), *outer_sizes], cycles) as (image, block_number, *outer):
         first_channel = block_number * block
         block_size = k.let("channels", dims.minimum(block, channels - first_channel)) if is_small else channels
-
-        def emit(start: Dim, count: int, is_interior: bool) -> None:
-            for position, lane in k.vectors(block_size, lanes, like=channels):
-                _emit_tile(k, workload, (image, *outer, start, first_channel + position), lane, count, is_interior)
-
-        first, tiles = k.let("first", first), k.let("tiles", (end - first) // tile)
-        for number in k.range("tile", tiles):
-            emit(first + number * tile, tile, is_interior=True)
-        for number in k.range("edge", width - tiles * tile):
-            emit(k.let("x", number + tiles * tile * dims.is_less(first - 1, number)), 1, is_interior=False)
+        emit_row(k, workload, (image, *outer), first_channel, block_size)
 
 
-def _tile_size(interior: Dim, taps: int) -> int:
-    """The tile that leaves least to be done one output at a time."""
-    if not isinstance(interior, int):
-        return 4
-    return min(
-        range(8 if taps <= 7 else 4, 0, -1), key=lambda size: interior // size * (size + 2) + interior % size * 4
-    )
+def emit_row(k: KernelBuilder, workload: Workload, row: Shape, first_channel: Dim, channel_count: Dim) -> None:
+    """Some channels of the outputs along the last spatial axis."""
+    node = workload.anchor
+    assert node is not None
+    *_, width, channels = node.output.shape
+    lanes, last = k.target.lanes(node.output.dtype), node.attrs["window"][-1]
+
+    def emit(start: Dim, count: int, is_interior: bool) -> None:
+        for position, lane in k.vectors(channel_count, lanes, like=channels):
+            _emit_tile(k, workload, (*row, start, first_channel + position), lane, count, is_interior)
+
+    if isinstance(width, int):
+        # The last tile overlaps the one before it. Only the inputs that can lie outside the image are guarded.
+        tile = min(workload.settings.pick("columns", _tile_size(width, last.size), range(1, 15)), width)
+        for number in k.range("tile", dims.ceildiv(width, tile)):
+            emit(number * tile if width % tile == 0 else k.let("x", dims.minimum(number * tile, width - tile)), tile, False)
+        return
+    # The windows of the outputs from `first` to `end` lie wholly inside the image.
+    first = k.let("first", dims.minimum(dims.ceildiv(last.before, last.stride), width))
+    end = dims.clamp((node.inputs[0].shape[-2] + last.before - last.span) // last.stride + 1, first, width)
+    tile = workload.settings.pick("columns", 4, range(1, 15))
+    tiles = k.let("tiles", (end - first) // tile)
+    for number in k.range("tile", tiles):
+        emit(first + number * tile, tile, is_interior=True)
+    for number in k.range("edge", width - tiles * tile):
+        emit(k.let("x", number + tiles * tile * dims.is_less(first - 1, number)), 1, is_interior=False)
+
+
+def _tile_size(width: int, taps: int) -> int:
+    return min(range(8 if taps <= 7 else 4, 0, -1), key=lambda size: -(-width // size) * (size + 2))
 
 
 def _taps_inside(k: KernelBuilder, window: Window, outputs: Sequence[Dim], sizes: Shape) -> Iterator[Shape]:
@@ -83,7 +103,7 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
     x, *weights = map(workload.operand, node.inputs)
     window: Window = node.attrs["window"]
     image, *outer, start, channel = index
-    last = window[-1]
+    last, group = window[-1], dims.estimate(weights[0].shape[-1]) if weights else 1
     combiner = "add" if node.op is ops.CONV else COMBINERS[node.attrs["method"]]
     identity = partial(scalar.identity, combiner, dtypes.compute_type(x.dtype))
     input_channel = (
@@ -94,20 +114,29 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
         for tap in range(last.size):
             uses.setdefault(output * last.stride + tap * last.dilation, []).append((output, tap))
 
-    totals = [k.var("total", identity(), lane) for _ in range(count)]
-    for taps in _taps_inside(k, window[:-1], outer, x.shape[1:-2]):
+    def accumulate(taps: Shape, member: Dim) -> None:
+        """For one row of taps, and one input channel of each group."""
         line = [axis.source(*pair) for axis, *pair in zip(window[:-1], outer, taps, strict=True)]
         factors = [
-            k.var("weight", weight[channel, *taps, tap, 0], lane) for weight in weights for tap in range(last.size)
+            k.var("weight", weight[channel, *taps, tap, member], lane) for weight in weights for tap in range(last.size)
         ]
+        read = input_channel - lane + member if group == lane.width else input_channel
         for distance in sorted(uses):
             position = last.source(start, 0) + distance
             margins = [] if is_interior else scalar.margins_within([position], x.shape[-2:-1])
-            element = partial(x.element, (image, *line, position, input_channel))
+            element = partial(x.element, (image, *line, position, read))
             value = k.var("value", scalar.guard(margins, element, identity), lane)
+            if 1 < group < lane.width:
+                picks = tuple(at // group * group + dims.estimate(member) for at in range(lane.width))
+                value = k.var("value", Shuffle(value.dtype, value, value, picks), lane)
             for output, tap in uses[distance]:
                 operands = ("fma", value, factors[tap]) if factors else (combiner, value)
                 k.assign(totals[output], scalar.apply(*operands, totals[output]))
+
+    totals = [k.var("total", identity(), lane) for _ in range(count)]
+    for taps in _taps_inside(k, window[:-1], outer, x.shape[1:-2]):
+        for member in k.range("member", group) if group == lane.width else range(group):
+            accumulate(taps, member)
     for output, total in enumerate(totals):
         at = (image, *outer, start + output, channel)
         k.assign(*workload.finish(at, total if weights else finish_pooling(total, at, x, **node.attrs)))

@@ -12,7 +12,8 @@ from functools import partial
 
 from relaxvm.codegen.target import Target
 from relaxvm.codegen.templates import tiling
-from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, prefetcher
+from relaxvm.codegen.templates.prefetch import prefetcher
+from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns
 from relaxvm.codegen.tir import Lane, Load
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Workload

@@ -30,6 +30,7 @@ WINOGRAD_POINTS = len(_TAPS_TO_POINTS)
 class Packing(NamedTuple):
     width: int  # of a panel
     winograd: bool = False  # each 3x3 window is stored as its 6x6 transform
+    across_groups: bool = False  # a panel holds neighbouring filters, whatever their groups
 
 
 def pack(weights: np.ndarray, column_axis: int, groups: int, packing: Packing) -> np.ndarray:
@@ -65,6 +66,11 @@ def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int
 UNPACK = Primitive(
     "unpack", Kind.MOVEMENT, lambda typing, packed, *, shape, **_: TensorType(packed.dtype, shape), _define_unpack
 )
+
+
+def is_packed_across_groups(node: Node) -> bool:
+    unpack = node.inputs[-1].producer(UNPACK)
+    return unpack is not None and unpack.inputs[0].shape[0] != node.attrs.get("groups", 1)
 
 
 def is_winograd(node: Node) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from relaxvm.codegen.choice import GENERIC, Choice, forced, setting
+from relaxvm.codegen.choice import GENERIC, Choice
 from relaxvm.codegen.cuda.builder import lanes_for
 from relaxvm.codegen.cuda.templates import attention, columns, elementwise, product, rows, tiles
+from relaxvm.codegen.settings import Settings, forced
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import ops
 from relaxvm.ir.graph import Node
@@ -29,14 +30,14 @@ def choose_template(workload: Workload) -> Choice:
     if wanted == GENERIC:
         return _GENERIC
     if anchor.op is ops.MATMUL and (wanted == "columns" if wanted else columns.suits_matmul(anchor)):
-        return Choice("columns", columns.matmul)
+        return Choice("columns", columns.matmul, ("matmul",))
     if anchor.op is ops.MATMUL or (anchor.op is ops.CONV and product.suits_conv(anchor)):
-        template, tile = product.matmul if anchor.op is ops.MATMUL else product.conv, _tile(anchor)
-        return Choice(anchor.op.name, partial(template, tile=tile), tile._asdict())
+        template, rival = (product.matmul, "columns") if anchor.op is ops.MATMUL else (product.conv, GENERIC)
+        return Choice(anchor.op.name, partial(template, tile=_tile(anchor, workload.settings)), (rival,))
     if anchor.op is ops.REDUCE and rows.suits_reduction(anchor):
-        return Choice("rows", rows.reduce)
+        return Choice("rows", rows.reduce, (GENERIC,))
     if anchor.op is ops.REDUCE and columns.suits_reduction(anchor):
-        return Choice("columns", columns.reduce)
+        return Choice("columns", columns.reduce, (GENERIC,))
     return _ALWAYS.get(anchor.op, _GENERIC)
 
 
@@ -44,9 +45,9 @@ def choose_packing(node: Node) -> ops.Packing:
     """Panels as wide as what neighbouring threads, or one thread's lanes, read together."""
     if node.op is ops.CONV and not product.suits_conv(node):
         return ops.Packing(lanes_for(node.output.dtype))
-    return ops.Packing(_tile(node).columns)
+    return ops.Packing(_tile(node, Settings(node)).columns)
 
 
-def _tile(node: Node) -> tiles.Tile:
+def _tile(node: Node, settings: Settings) -> tiles.Tile:
     default = tiles.choose_tile(node.output.dtype, *product.sizes(node))
-    return tiles.Tile(*(setting(node, name, side, _SIDES) for name, side in default._asdict().items()))
+    return tiles.Tile(*(settings.pick(name, side, _SIDES) for name, side in default._asdict().items()))

@@ -1,0 +1,70 @@
+"""A convolution's input as the left operand of a product, a band of output rows at a time.
+
+The band's input is copied to scratch with the padding written out, so the inner loop has no bounds to check, and
+whatever was fused in front (a transpose, say) happens in the copy.
+"""
+
+from __future__ import annotations
+
+import math
+
+from relaxvm import dtypes
+from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.workload import Element, Workload
+from relaxvm.ir import dims, scalar
+from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.scalar import Expr
+from relaxvm.ir.window import Window
+
+
+class Patches:
+    """A row for each output pixel. Its depth is `segments` runs of `run` adjacent elements."""
+
+    def __init__(self, k: KernelBuilder, workload: Workload, height: Dim) -> None:
+        node = workload.anchor
+        assert node is not None
+        self._k, self._x = k, workload.operand(node.inputs[0])
+        self._window: Window = node.attrs["window"]
+        self._outputs, channels = (height, *node.output.shape[2:-1]), node.inputs[1].shape[-1]
+        self._shape = (*(axis.extent(size) for axis, size in zip(self._window, self._outputs, strict=True)), channels)
+        self._band = k.scratch("band", dtypes.compute_type(self._x.dtype), dims.product(self._shape))
+        # Undilated taps along the last axis are adjacent in the band, so they join the channels in one run.
+        last = self._window[-1]
+        taps_per_run = last.size if last.dilation == 1 else 1
+        self._segment_shape = [*(axis.size for axis in self._window[:-1]), last.size // taps_per_run]
+        self.segments, self.run = math.prod(self._segment_shape), taps_per_run * channels
+
+    def left(self, row: Dim, segment: Dim, step: Dim) -> Expr:
+        places = zip(
+            self._window, dims.unflatten(row, self._outputs), dims.unflatten(segment, self._segment_shape), strict=True
+        )
+        padded = [axis.source(output, tap) + axis.before for axis, output, tap in places]
+        return self._band[dims.flatten([*padded, step], self._shape)]
+
+    def stage(self, image: Dim, group: Dim, top: Dim, rows: Dim) -> None:
+        """Copies what `rows` rows from `top` read, with zeros wherever that lies outside the image."""
+        k, x, band = self._k, self._x, self._band
+        *outer_origin, left = self._window[0].source(top, 0), *(-axis.before for axis in self._window[1:])
+        *outer_extents, width, channels = self._window[0].extent(rows), *self._shape[1:]
+
+        def stage_line(outer: Shape) -> None:
+            source = [start + offset for start, offset in zip(outer_origin, outer, strict=True)]
+            margins = scalar.margins_within(source, x.shape[1:-2])
+            is_inside = k.let("is_inside", dims.product(dims.is_less(-1, margin) for margin in margins))
+            first = k.let("first", dims.clamp(-left, 0, width))
+            count = k.let("count", dims.maximum(dims.minimum(x.shape[-2] - left, width) - first, 0))
+            line = dims.flatten((*outer, 0, 0), self._shape)
+            for start, stop in ((0, first), (first + count * is_inside, width)):
+                for position, _ in k.vectors((stop - start) * channels, k.target.lanes(band.dtype)):
+                    k.assign(band[line + start * channels + position], scalar.identity("add", band.dtype))
+
+            def element(pixel: Dim, channel: Dim) -> Element:
+                value = x[image, *source, left + first + pixel, group * channels + channel]
+                return Element(band[line + (first + pixel) * channels + channel], value)
+
+            for _ in k.only_if_positive(is_inside):
+                fill_plane(k, count, channels, element)
+
+        for outer in k.grid("y", outer_extents):
+            stage_line(outer)
