@@ -15,6 +15,8 @@ def expand(op: Op) -> Expr | None:
     x = op.args[0]
     if op.name == "exp_up_to_zero":
         return scalar.apply("exp", x)
+    if op.name == "sigmoid":
+        return 1 / (1 + scalar.apply("exp", -x))
     if op.name == "larger":  # a maximum that need not keep NaNs
         return scalar.where(x < op.args[1], op.args[1], x)
     if op.name == "gelu":

@@ -34,6 +34,11 @@ class Target:
         return self.level != "sse2"
 
     @property
+    def has_masks(self) -> bool:
+        """AVX2 has masked stores too, but they take some 40 cycles on AMD's cores."""
+        return self.level == "avx512"
+
+    @property
     def platform(self) -> Platform:
         return Platform(f"llvm -mcpu={self.llvm_cpu}", self.triple, self.features)
 

@@ -13,6 +13,14 @@ from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.scalar import Expr
 from relaxvm.vm.memory import ALIGNMENT
 
+TOGETHER = 4  # chains of arithmetic: enough to fill a core's pipes, and few enough for its registers
+_SLOW = {"exp", "exp_up_to_zero", "log", "tanh", "erf", "gelu", "sigmoid"}
+
+
+def is_slow(value: Expr) -> bool:
+    """Whether it is a longer chain of dependent instructions than a core can look past."""
+    return any(isinstance(part, scalar.Op) and part.name in _SLOW for part in scalar.walk(value))
+
 
 def scratch_bytes(buffers: Sequence[Buffer]) -> Dim:
     return sum(dims.round_up(buffer.size * dtypes.ITEM_SIZE[buffer.dtype], ALIGNMENT) for buffer in buffers)
@@ -124,16 +132,30 @@ class KernelBuilder(StatementBuilder):
 
         If `extent` is a piece of a longer axis that was cut at whole vectors, `like` is that axis's size.
         """
+        for positions, lane in self.vector_groups(extent, width, like=like, unroll=unroll):
+            for position in positions:
+                yield position, lane
+
+    def vector_groups(
+        self, extent: Dim, width: int, *, like: Dim | None = None, unroll: int = 1
+    ) -> Iterator[tuple[list[Dim], Lane]]:
+        """Like `vectors`, but with the positions of an unrolled iteration together."""
         lane = Lane(width)
         whole = self.let("vectors", extent // width)
         for outer in self.range("v", whole // unroll):
-            for inner in range(unroll):
-                yield (outer * unroll + inner) * width + lane, lane
+            yield [(outer * unroll + inner) * width + lane for inner in range(unroll)], lane
         if unroll > 1:
             for vector in self.range("v", whole, start=whole // unroll * unroll):
-                yield vector * width + lane, lane
+                yield [vector * width + lane], lane
         if extent % width != 0 and (like is None or like % width != 0):
             rest = self.let("rest", extent % width)
             for _ in self.only_if_positive(rest):
-                tail = Lane(width, rest)
-                yield whole * width + tail, tail
+                tail = Lane(width, like % width if isinstance(like, int) else rest)
+                yield [whole * width + tail], tail
+
+    def store_all(self, elements: Sequence[tuple[Load, Expr]], lane: Lane) -> None:
+        """Computes a few vectors before storing any, so that long chains of arithmetic can be interleaved."""
+        for start in range(0, len(elements), TOGETHER):
+            group = elements[start : start + TOGETHER]
+            for place, value in [(place, self.var("value", value, lane) if is_slow(value) else value) for place, value in group]:
+                self.assign(place, value)

@@ -40,17 +40,16 @@ def _is_light(node: Node) -> bool:
 
 def _reads_in_place(anchor: Node) -> bool:
     """Its windows overlap and it makes no copy of its input, so whatever were fused in would be redone."""
-    is_per_channel = anchor.op is ops.POOL or ops.is_depthwise(anchor) or ops.is_packed_across_groups(anchor)
-    return is_per_channel or ops.is_winograd(anchor)
+    return anchor.op is ops.POOL or ops.is_depthwise(anchor) or ops.is_packed_across_groups(anchor)
 
 
 def _can_store_through(anchor: Node, transpose: Node) -> bool:
-    """Any kernel can reorder its output's outer axes. A direct convolution's can also write channels first."""
+    """Any kernel can reorder its output's outer axes. A dense convolution's can also write channels first."""
     if transpose.op is not ops.TRANSPOSE:
         return False
-    is_direct_conv = anchor.op is ops.CONV and not _reads_in_place(anchor)
+    is_dense_conv = anchor.op is ops.CONV and not _reads_in_place(anchor)
     is_channels_first = transpose.attrs["perm"] == channels_first(anchor.output.rank)
-    return not ops.moves_last_axis(transpose) or (is_direct_conv and is_channels_first)
+    return not ops.moves_last_axis(transpose) or (is_dense_conv and is_channels_first)
 
 
 class _Fusion:

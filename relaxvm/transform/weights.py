@@ -104,7 +104,7 @@ def pack_weights(body: Region, choose_packing: Callable[[Node], ops.Packing]) ->
         if axis is None or weights.data is None or weights.data.size == 0:
             return None
         packing = choose_packing(node)
-        groups = 1 if packing.across_groups or ops.is_depthwise(node) else groups
+        groups = 1 if packing.across_groups else groups
         key = weights, axis, groups, packing
         if key not in packed:
             packed[key] = adopt(ops.pack(weights.data, axis, groups, packing))

@@ -11,12 +11,16 @@ import pytest
 from relaxvm import ir, pipeline
 from relaxvm.codegen.cuda.templates import tiles
 from relaxvm.codegen.target import parse_target
-from relaxvm.codegen.templates import winograd
+from relaxvm.codegen.templates import winograd_plan
 from relaxvm.ir import ops
 from relaxvm.ir.builder import emit
+from relaxvm.vm.notes import Notes
 from tests.support import NAIVE, ON_A_GPU, RUNNABLE_TARGETS, assert_close, both_devices, module_of, naive, normal, run
 
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 67]
+CPUS = [parse_target(target) for target in RUNNABLE_TARGETS]
+if CPUS[-1].vector_bytes < 64:
+    CPUS.append(replace(CPUS[-1], vector_bytes=64, registers=32))  # AVX-512's tiles, which LLVM splits to fit
 
 
 def seeds(count):
@@ -34,12 +38,13 @@ def check(target, draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32"):
     first = [f"d{axis}" if axis in may_vary and draw.random() < odds else size for axis, size in enumerate(shapes[0])]
     module = module_of(body, (dtype, first), *arrays[1:])
     # A small cache makes these small products cut into blocks and slices as large ones do.
-    cpu = replace(parse_target(draw.choice(RUNNABLE_TARGETS)), l2_bytes=draw.choice([8 << 10, 64 << 10, 1 << 20]))
+    cpu = replace(draw.choice(CPUS), l2_bytes=draw.choice([8 << 10, 64 << 10, 1 << 20]))
     # So do few processors, for a GPU's tiles.
     with mock.patch.object(tiles, "PROCESSORS", draw.choice([1, 1, 4, 128])):
         executable = pipeline.build(module, parse_target(target) if target == "cuda" else cpu)
     actual = run(executable, *arrays, threads=draw.choice([1, 2, 3]))
     assert_close(actual, run(naive(module), *arrays), atol=1e-4)
+    return Notes.unpack(executable._notes).kernels
 
 
 def geometry(draw, rank):
@@ -86,24 +91,70 @@ def test_convolution(seed, target):
     )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_winograd_convolution(seed, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(winograd, "pays_off", lambda *_: True)
+    monkeypatch.setattr(winograd_plan, "pays_off", lambda *_: True)
+    monkeypatch.setattr(winograd_plan, "best_side", lambda node, _: draw.choice([*winograd_plan.candidates(node)]))
+    axes = [(3, 1)] * 2 if seed % 3 == 0 else [draw.choice([(2, 1), (3, 1), (5, 1), (3, 2), (4, 2), (7, 2)])]
+    window, strides = zip(*draw.sample([*axes, draw.choice([axes[0], (1, 1), (2, 2)])][:2], 2), strict=True)
     channels, filters = draw.choice(CHANNELS), draw.choice([*CHANNELS, 130])
-    weight = normal(filters, 3, 3, channels) / math.sqrt(9 * channels)
-    padding = [(draw.randrange(3), draw.randrange(3)) for _ in range(2)]
-    shape = (draw.choice([1, 3]), draw.randint(3, 40), draw.randint(3, 40), channels)
-    check("llvm", draw, lambda x: with_epilogue(draw, ir.conv(x, weight, padding=padding)), shape, may_vary=range(3))
+    weight = normal(filters, *window, channels) / math.sqrt(math.prod(window) * channels)
+    padding, is_channels_first = [(draw.randrange(size), draw.randrange(size)) for size in window], draw.random() < 0.3
 
-
-def test_packed_weights_still_mean_what_they_did(monkeypatch):
     def body(x):
-        dense = ir.conv(ir.conv(x, normal(70, 3, 3, 5) / 7), normal(6, 2, 2, 35) / 12, groups=2)
-        return ir.conv(dense, normal(6, 2, 1, 1), groups=6) @ normal(6, 101)
+        x = ir.transpose(abs(x), (0, 2, 3, 1)) if is_channels_first else x
+        return with_epilogue(draw, ir.conv(x, weight, strides=strides, padding=padding))
 
-    monkeypatch.setattr(winograd, "pays_off", lambda *_: True)
-    x = normal(1, 7, 6, 5)
+    shape = [draw.choice([1, 3]), *(draw.randint(size, 40) for size in window)]
+    shape.insert(1 if is_channels_first else 3, channels)
+    kernels = check("llvm", draw, body, shape, may_vary={0, 2, 3 if is_channels_first else 1})
+    assert [note.template for note in kernels.values()] == ["winograd"]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions_chained_in_bands(seed):
+    draw = random.Random(seed)
+    image, window, options = geometry(draw, 2)
+    channels, hidden, filters, size = *(draw.choice(CHANNELS[1:]) for _ in range(3)), draw.choice([1, 1, 2])
+    dtype = draw.choice(["float32"] * 6 + ["float64"])
+
+    def body(x):
+        y = ir.relu(ir.conv(x, normal(hidden, size, size, channels, dtype=dtype) / 6, strides=size) + 0.5)
+        if seed % 4:
+            y = ir.conv(y, normal(hidden, *window, 1, dtype=dtype) / 3, groups=hidden, **options)
+        else:
+            y = ir.pool(y, draw.choice(["max", "mean"]), window, ceil_mode=draw.random() < 0.5, **options)
+        return with_epilogue(draw, ir.conv(ir.tanh(y), normal(filters, 1, 1, hidden, dtype=dtype) / 6))
+
+    shape = (draw.choice([1, 2]), *((side + draw.choice([0, 14])) * size for side in image), channels)
+    kernels = check("llvm", draw, body, shape, may_vary=range(3), odds=0.25, dtype=dtype)
+    assert next(iter(kernels.values())).template == "bands"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolution_in_narrow_groups(seed):
+    draw = random.Random(seed)
+    rank, width, groups = draw.choice([1, 2, 2, 3]), draw.choice([2, 4, 4, 8, 16]), draw.choice([2, 3, 9])
+    image, window, options = geometry(draw, rank)
+    weight = normal(width * groups, *window, width) / 4
+
+    def body(x):
+        return with_epilogue(draw, ir.conv(x, weight, groups=groups, **options))
+
+    kernels = check("llvm", draw, body, (2, *image, width * groups), may_vary=range(rank + 1))
+    assert width > 4 or next(iter(kernels.values())).template == "windows"
+
+
+@pytest.mark.parametrize("side", [4, 6])
+def test_packed_weights_still_mean_what_they_did(side, monkeypatch):
+    def body(x):
+        dense = ir.conv(ir.conv(x, normal(70, 3, 5, 5) / 9, strides=[1, 2]), normal(8, 2, 2, 35) / 12, groups=2)
+        return ir.conv(ir.conv(dense, normal(8, 2, 1, 1), groups=8), normal(8, 1, 1, 2), groups=4) @ normal(8, 101)
+
+    monkeypatch.setattr(winograd_plan, "pays_off", lambda *_: True)
+    monkeypatch.setattr(winograd_plan, "best_side", lambda *_: side)
+    x = normal(1, 7, 12, 5)
     packed = pipeline.build(module_of(body, x), parse_target("llvm"), only_choice=NAIVE)
     assert_close(run(packed, x), run(naive(module_of(body, x)), x), atol=1e-4)
 

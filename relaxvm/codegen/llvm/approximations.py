@@ -82,6 +82,12 @@ def exp_up_to_zero(x: Expr) -> Expr:
     return where(x < -87, 0, factor * _times_power_of_two(_ONE, exponent))
 
 
+def sigmoid(x: Expr) -> Expr:
+    """A result near the denormals is taken as zero, which spares it `exp`'s care for them."""
+    factor, exponent = _exp_in_parts(apply("minimum", apply("maximum", -x, -87), 87))
+    return where(x < -87, 0, 1 / apply("fma", factor, _times_power_of_two(_ONE, exponent), 1))
+
+
 def log(x: Expr) -> Expr:
     is_denormal = x < 2.0**-126
     bits = _bits(where(is_denormal, x * 2.0**23, x))
@@ -112,7 +118,7 @@ def gelu(x: Expr) -> Expr:
 
 
 FLOAT32: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, exp_up_to_zero, log, tanh, erf, gelu)
+    function.__name__: function for function in (exp, exp_up_to_zero, sigmoid, log, tanh, erf, gelu)
 }
 
 

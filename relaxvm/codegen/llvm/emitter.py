@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import zip_longest
 
 from llvmlite import ir
 
@@ -24,11 +25,22 @@ from relaxvm.codegen.llvm.values import (
 )
 from relaxvm.codegen.target import Target
 from relaxvm.codegen.tir import Assign, For, Horizontal, If, Lane, Let, Load, Prefetch, Shuffle, Statement, Var
+from relaxvm.codegen.tir_builder import TOGETHER, is_slow
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.scalar import Const, Expr, Guard, IndexValue, Lookup, Op, Reduce
 
 CURSOR_BEGIN, CURSOR_END, CURSOR_THREAD, CURSOR_CLAIM = range(4)
+
+
+def _tails(*parts: Expr) -> list[Lane]:
+    symbols = dims.in_order(frozenset().union(*(part.symbols for part in parts)))
+    return [lane for lane in symbols if isinstance(lane, Lane) and lane.active != lane.width]
+
+
+def _is_slow_definition(statement: Assign) -> bool:
+    place, value = statement.destination, statement.value
+    return isinstance(place, Var) and not place.is_mutable and is_slow(value) and not _tails(place, value)
 
 
 class Emitter:
@@ -41,8 +53,11 @@ class Emitter:
         self.mask: LLVMValue | None = None  # the lanes that may touch memory; None for all
 
     def block(self, statements: Sequence[Statement]) -> None:
-        for statement in statements:
-            self.values, self.mask = {}, None
+        interleaved = 0
+        for number, statement in enumerate(statements):
+            if number >= interleaved:
+                self.values, self.mask = {}, None
+                interleaved = number + self._interleave(statements[number : number + TOGETHER])
             match statement:
                 case Assign(destination, value):
                     self._assign(destination, value)
@@ -60,6 +75,28 @@ class Emitter:
                     address = self.indices.address(location.buffer, location.offset)
                     self.builder.intrinsic("prefetch", address, I32(0), I32(2), I32(1), result=VOID)
 
+    def _interleave(self, statements: Sequence[Statement]) -> int:
+        """Evaluates the leading definitions of slow, independent values an instruction of each at a time; counts them."""
+        group: dict[Expr, Expr] = {}
+        for statement in statements:
+            if not isinstance(statement, Assign) or not _is_slow_definition(statement):
+                break
+            if not group.keys().isdisjoint(scalar.walk(statement.value)):
+                break
+            group[statement.destination] = statement.value
+        for _ in zip_longest(*map(self._steps, group.values())):
+            pass
+        return len(group)
+
+    def _steps(self, expr: Expr) -> Iterator[None]:
+        if isinstance(expr, Op) and expr not in self.values:
+            for arg in expr.args:
+                yield from self._steps(arg)
+            if simpler := arithmetic.expand(expr, self.target):
+                yield from self._steps(simpler)
+            self.values[expr] = self.expr(simpler or expr)
+            yield
+
     def _loop(self, loop: For, start: LLVMValue, stop: LLVMValue) -> None:
         with self.indices.scope(), self.builder.loop(start, stop) as counter:
             self.indices.bind(loop.symbol, counter)
@@ -76,12 +113,13 @@ class Emitter:
         builder.position_at_end(after)
 
     def _assign(self, destination: Var | Load, value: Expr) -> None:
-        for lane in dims.in_order(destination.symbols | value.symbols):
-            if isinstance(lane, Lane) and lane.active != lane.width:
-                self.mask = self._within_mask(self.indices.compare("<", *map(self.indices.value, (lane, lane.active))))
+        tails = _tails(destination, value)
+        for lane in tails:
+            self.mask = self._within_mask(self.indices.compare("<", *map(self.indices.value, (lane, lane.active))))
         result = self.expr(value)
         if isinstance(destination, Load):
-            self.indices.store(destination, result, self.mask)
+            active = tails[0].active if len(tails) == 1 and not self.target.has_masks else None
+            self.indices.store(destination, result, self.mask, active)
             return
         result = self.builder.splat(result, destination.width)
         if not destination.is_mutable:

@@ -114,7 +114,8 @@ class Indices:
             value = builder.intrinsic(name, *args, result=type, overloads=[type, pointer.type])
         return builder.icmp_unsigned("!=", value, ir.Constant(type, None)) if location.dtype == "bool" else value
 
-    def store(self, location: Load, value: LLVMValue, mask: LLVMValue | None) -> None:
+    def store(self, location: Load, value: LLVMValue, mask: LLVMValue | None, active: Dim | None = None) -> None:
+        """With `active`, the number of leading lanes that the mask holds, adjacent elements are stored without it."""
         builder = self.builder
         pointer, width = self._locate(location)
         value = builder.splat(value, width)
@@ -122,6 +123,8 @@ class Indices:
             value = builder.zext(value, widened(I8, width))
         if width is None or (mask is None and width_of(pointer) is None):
             builder.store(value, pointer, align=dtypes.ITEM_SIZE[location.dtype])
+        elif active is not None and width_of(pointer) is None:
+            self._store_leading(value, pointer, active, dtypes.ITEM_SIZE[location.dtype])
         else:
             mask = self._or_all(mask, width)
             if isinstance(value.type.element, ir.IntType):
@@ -129,6 +132,18 @@ class Indices:
                 mask = builder.and_(mask, builder.splat(builder.trunc(builder.opaque(int64(1)), I1), width))
             name = "masked.scatter" if width_of(pointer) else "masked.store"
             builder.intrinsic(name, value, pointer, mask, result=VOID, overloads=[value.type, pointer.type])
+
+    def _store_leading(self, value: LLVMValue, pointer: LLVMValue, count: Dim, size: int) -> None:
+        """Half a vector, a quarter and so on, as the bits of `count` say."""
+        builder, half = self.builder, value.type.count // 2
+        while half:
+            is_set = builder.icmp_unsigned("!=", builder.and_(self.value(count), int64(half)), int64(0))
+            low, high = (builder.permute(value, value, range(at, at + half)) for at in (0, half))
+            with builder.when(is_set):
+                builder.store(low, pointer, align=size)
+            value = builder.select(is_set, high, low)
+            pointer = builder.offset(pointer, builder.and_(self.value(count), int64(half)), value.type.element)
+            half //= 2
 
     def _or_all(self, mask: LLVMValue | None, width: int) -> LLVMValue:
         return self.builder.splat(mask or ir.Constant(I1, 1), width)

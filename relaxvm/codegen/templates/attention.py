@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from relaxvm import dtypes
@@ -32,7 +32,7 @@ def choose_tiles(node: Node, target: Target) -> tuple[Tile, Tile]:
     return tiles[0]._replace(rows=rows), tiles[1]._replace(rows=rows)
 
 
-def attention(k: KernelBuilder, workload: Workload, tiles: tuple[Tile, Tile]) -> None:
+def attention(k: KernelBuilder, workload: Workload, tiles: Sequence[Tile]) -> None:
     node = workload.anchor
     assert node is not None
     query, key, value, *bias = map(workload.operand, node.inputs)
@@ -78,17 +78,15 @@ def attention(k: KernelBuilder, workload: Workload, tiles: tuple[Tile, Tile]) ->
 
         def biased(row: Dim, column: Dim) -> Expr:
             index, shape = (*head, top + row, column), (*heads, queries, keys)
-            score = biased_score(scores(row, column), node.attrs["scale"], bias, index, shape)
-            return k.keep(scores(row, column), score)
+            return biased_score(scores(row, column), node.attrs["scale"], bias, index, shape)
 
         def power(row: Dim, column: Dim) -> Expr:
-            return k.keep(scores(row, column), scalar.apply("exp_up_to_zero", scores(row, column) - peaks[row]))
+            return scalar.apply("exp_up_to_zero", scores(row, column) - peaks[row])
 
         # A loop over the rows for each step, so that one row's latency hides behind the next row's work.
-        for row in k.range("row", rows):
-            k.assign(peaks[row], reduce_along(k, "larger", dtype, keys, partial(biased, row)))
-        for row in k.range("row", rows):
-            k.assign(sums[row], reduce_along(k, "add", dtype, keys, partial(power, row)))
+        for results, combiner, term in ((peaks, "larger", biased), (sums, "add", power)):
+            for row in k.range("row", rows):
+                k.assign(results[row], reduce_along(k, combiner, dtype, keys, partial(term, row), keep=partial(scores, row)))
 
         for panel in k.range("panel", dims.ceildiv(features, output_tile.width)):
             registers = RegisterTile(k, output_tile, dtype)

@@ -32,7 +32,7 @@ def stages_to_chain(anchors: Sequence[Node], target: Target) -> int:
     """How many of these anchors, each of which feeds only the next, are best done in one kernel."""
     first, window, *rest = anchors
     wanted = forced(first)
-    is_direct = first.op is ops.CONV and first.attrs["groups"] == 1 and not ops.is_winograd(first)
+    is_direct = first.op is ops.CONV and first.attrs["groups"] == 1 and not ops.winograd_of(first)
     if not (is_direct and first.output.rank == 4 and _is_packed(first) and _keeps_channels(window)) or forced(window):
         return 1
     if wanted.get("template", "conv" if wanted else "bands") != "bands":

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from relaxvm.codegen.tir import Lane, Load, Shuffle, Var
-from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.tir_builder import TOGETHER, KernelBuilder, is_slow
 from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
@@ -75,23 +75,51 @@ def fill_plane(k: KernelBuilder, rows: Dim, columns: Dim, element: Plane, like: 
     sample = element(row_probe, column_probe)
     lanes = k.target.lanes(sample.value.dtype)
     done_rows: Dim = 0
-    if dims.upper(columns) <= _TOO_NARROW_FOR_VECTORS and isinstance(columns, int):
-        for row in k.range("i", rows):
+    if isinstance(columns, int) and columns <= _TOO_NARROW_FOR_VECTORS:
+        samples = [element(row_probe, column) for column in range(columns)]
+        if samples and all(_is_adjacent_down(item, row_probe, columns) for item in samples):
+            done_rows = rows * dims.is_less(lanes - 1, rows)
+            for top in _overlapping(k, rows, lanes):
+                _interleave(k, element, top, columns, lanes)
+        for row in k.range("i", rows, start=done_rows):
             for column in range(columns):
                 k.assign(*element(row, column))
         return
     if is_transposing(sample.value, row_probe, column_probe):
-        done_rows = rows // lanes * lanes
-        for tile_row in k.range("i", rows // lanes):
-            for tile_column in k.range("j", columns // lanes):
-                _transpose_tile(k, element, tile_row * lanes, tile_column * lanes, lanes)
-            if (columns if like is None else like) % lanes != 0:
-                for row in k.range("i", lanes):
-                    for position, _ in k.vectors(columns % lanes, lanes):
-                        k.assign(*element(tile_row * lanes + row, columns // lanes * lanes + position))
+        done_rows = rows * dims.is_less(lanes - 1, rows) * dims.is_less(lanes - 1, columns)
+        for top in _overlapping(k, rows, lanes):
+            for left in _overlapping(k, columns, lanes):
+                _transpose_tile(k, element, top, left, lanes)
     for row in k.range("i", rows, start=done_rows):
-        for position, _ in k.vectors(columns, lanes, like=like):
-            k.assign(*element(row, position))
+        for positions, lane in k.vector_groups(columns, lanes, like=like, unroll=TOGETHER if is_slow(sample.value) else 1):
+            k.store_all([element(row, position) for position in positions], lane)
+
+
+def _overlapping(k: KernelBuilder, extent: Dim, size: int) -> Iterator[Dim]:
+    """The starts of whole pieces that cover an extent, if one fits. The last overlaps the one before it."""
+    for number in k.range("i", dims.ceildiv(extent, size) * dims.is_less(size - 1, extent)):
+        yield number * size if extent % size == 0 else k.let("at", dims.clamp(extent - size, 0, number * size))
+
+
+def _is_adjacent_down(sample: Element, row: Symbol, columns: int) -> bool:
+    """Whether a narrow plane is stored without gaps, and each of its columns is read without gaps."""
+    parts = list(scalar.walk(sample.value))
+    strides = {dims.stride_of(part.offset, row) for part in parts if isinstance(part, Load)}
+    is_dense = dims.stride_of(sample.destination.offset, row) == columns
+    return is_dense and strides <= {0, 1} and not any(isinstance(part, Reduce) for part in parts)
+
+
+def _interleave(k: KernelBuilder, element: Plane, top: Dim, columns: int, size: int) -> None:
+    """Computes a vector down each of a few columns, and deals their lanes out in turn."""
+    lane, start = Lane(size), element(top, 0).destination
+    vectors = [k.var("column", element(top + lane, column).value, lane) for column in range(columns)]
+    for part in range(columns):
+        sources = [divmod(part * size + at, columns) for at in range(size)]
+        dealt = vectors[0]
+        for column in range(1, columns):
+            picks = (size + row if own == column else row if column == 1 else at for at, (row, own) in enumerate(sources))
+            dealt = k.var("dealt", Shuffle(dealt.dtype, dealt, vectors[column], tuple(picks)), lane)
+        k.assign(start.buffer[start.offset + part * size + lane], dealt)
 
 
 def _transpose_tile(k: KernelBuilder, element: Plane, top: Dim, left: Dim, size: int) -> None:

@@ -10,11 +10,12 @@ import math
 
 from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.tir import Buffer
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape
-from relaxvm.ir.scalar import Expr
+from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.window import Window
 
 
@@ -43,28 +44,34 @@ class Patches:
         return self._band[dims.flatten([*padded, step], self._shape)]
 
     def stage(self, image: Dim, group: Dim, top: Dim, rows: Dim) -> None:
-        """Copies what `rows` rows from `top` read, with zeros wherever that lies outside the image."""
-        k, x, band = self._k, self._x, self._band
-        *outer_origin, left = self._window[0].source(top, 0), *(-axis.before for axis in self._window[1:])
-        *outer_extents, width, channels = self._window[0].extent(rows), *self._shape[1:]
+        """Copies what `rows` rows from `top` read."""
+        first, *rest = self._window
+        origin = (image, first.source(top, 0), *(-axis.before for axis in rest), group * self._shape[-1])
+        stage_box(self._k, self._x, origin, (first.extent(rows), *self._shape[1:]), self._band, self._shape)
 
-        def stage_line(outer: Shape) -> None:
-            source = [start + offset for start, offset in zip(outer_origin, outer, strict=True)]
-            margins = scalar.margins_within(source, x.shape[1:-2])
-            is_inside = k.let("is_inside", dims.product(dims.is_less(-1, margin) for margin in margins))
-            first = k.let("first", dims.clamp(-left, 0, width))
-            count = k.let("count", dims.maximum(dims.minimum(x.shape[-2] - left, width) - first, 0))
-            line = dims.flatten((*outer, 0, 0), self._shape)
-            for start, stop in ((0, first), (first + count * is_inside, width)):
-                for position, _ in k.vectors((stop - start) * channels, k.target.lanes(band.dtype)):
-                    k.assign(band[line + start * channels + position], scalar.identity("add", band.dtype))
 
-            def element(pixel: Dim, channel: Dim) -> Element:
-                value = x[image, *source, left + first + pixel, group * channels + channel]
-                return Element(band[line + (first + pixel) * channels + channel], value)
+def stage_box(k: KernelBuilder, x: Reader, origin: Shape, extents: Shape, box: Buffer, shape: Shape) -> None:
+    """Copies the box of `x` that starts at `origin`, with zeros wherever it lies outside the image."""
+    image, *outer_origin, left, first_channel = origin
+    *outer_extents, width, channels = extents
 
-            for _ in k.only_if_positive(is_inside):
-                fill_plane(k, count, channels, element)
+    def stage_line(outer: Shape) -> None:
+        source = [start + offset for start, offset in zip(outer_origin, outer, strict=True)]
+        margins = scalar.margins_within(source, x.shape[1:-2])
+        is_inside = k.let("is_inside", dims.product(dims.is_less(-1, margin) for margin in margins))
+        first = k.let("first", dims.clamp(-left, 0, width))
+        count = k.let("count", dims.maximum(dims.minimum(x.shape[-2] - left, width) - first, 0))
+        line = dims.flatten((*outer, 0, 0), shape)
+        for start, stop in ((0, first), (first + count * is_inside, width)):
+            for position, _ in k.vectors((stop - start) * channels, k.target.lanes(box.dtype)):
+                k.assign(box[line + start * channels + position], scalar.identity("add", box.dtype))
 
-        for outer in k.grid("y", outer_extents):
-            stage_line(outer)
+        def element(pixel: Dim, channel: Dim) -> Element:
+            value = x[image, *source, left + first + pixel, first_channel + channel]
+            return Element(box[line + (first + pixel) * channels + channel], value)
+
+        for _ in k.only_if_positive(is_inside):
+            fill_plane(k, count, channels, element)
+
+    for outer in k.grid("y", outer_extents):
+        stage_line(outer)

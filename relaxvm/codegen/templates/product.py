@@ -16,7 +16,7 @@ from relaxvm.codegen.templates.prefetch import LINE_BYTES, fetch_operands, prefe
 from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, stage_panel
 from relaxvm.codegen.templates.tiling import Tile, slice_depth
 from relaxvm.codegen.tir import THREADS, Load
-from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.tir_builder import TOGETHER, KernelBuilder, is_slow
 from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
@@ -102,11 +102,10 @@ class PanelProduct:
         self.totals = k.scratch("totals", self.dtype, kept_rows * self.tile.width)
         self.tiles = k.let("tiles", dims.ceildiv(block.rows, self.tile.rows))
         # Finishing straight from the registers repeats the epilogue's code, which only a short product repays.
-        is_short = dims.upper(depth) <= _SHORT_DEPTH and self._epilogue_size() <= _SHORT_EPILOGUE
-        self.skips_scratch = is_short and not self.keeps_block and self.columns == self.tile.width
-
-    def _epilogue_size(self) -> int:
-        return len([*scalar.walk(self.block.finish(0, 0, scalar.identity("add", self.dtype)).value)])
+        self.sample = block.finish(0, 0, scalar.identity("add", self.dtype)).value
+        is_light = len([*scalar.walk(self.sample)]) <= _SHORT_EPILOGUE and not is_slow(self.sample)
+        is_short = dims.upper(depth) <= _SHORT_DEPTH
+        self.skips_scratch = is_short and is_light and not self.keeps_block and self.columns == self.tile.width
 
     def emit(self, part: Dim = 0, parts: Dim = 1) -> None:
         k, height = self.k, self.tile.rows
@@ -170,10 +169,13 @@ class PanelProduct:
     def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:
         k, tile = self.k, self.tile
         unroll = tile.vectors if self.columns == tile.width else 1
-        for row in k.range("row", rows):
-            for column, _ in k.vectors(self.columns, tile.lanes, like=self.product.columns, unroll=unroll):
-                total = self.totals[(slot + row) * tile.width + column]
-                k.assign(*self.block.finish(top + row, self.first_column + column, total))
+        together = -(-TOGETHER // unroll) if is_slow(self.sample) else 1
+        for number in k.range("row", dims.ceildiv(rows, together)):
+            # Past the end, the last row is done again.
+            group = [number * together, *(k.let("row", dims.clamp(rows - 1, 0, number * together + row)) for row in range(1, together))]
+            for columns, lane in k.vector_groups(self.columns, tile.lanes, like=self.product.columns, unroll=unroll):
+                cells = [(row, column, self.totals[(slot + row) * tile.width + column]) for row in group for column in columns]
+                k.store_all([self.block.finish(top + row, self.first_column + at, total) for row, at, total in cells], lane)
 
     def _finish_transposed(self, top: Dim, bottom: Dim) -> None:
         def element(column: Dim, row: Dim) -> Element:

@@ -16,6 +16,7 @@ from relaxvm.ir.scalar import Expr
 Matrix = Callable[[Dim, Dim], Expr]
 
 _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
+_FEW_STEPS = 9  # are not worth a loop
 
 
 def matrix_at(start: Load, width: Dim) -> Callable[[Dim, Dim], Load]:
@@ -55,7 +56,9 @@ class RegisterTile:
     ) -> None:
         """Adds `left(row, step) * right(step, column)`. `hint(step, its place in the iteration)` may prefetch."""
         unroll = min(max(_FMAS_PER_ITERATION // len(self.totals), 1), 4) if unrolled else 1
-        if isinstance(steps, int) and largest_divisor(steps, unroll) > 1:
+        if unrolled and isinstance(steps, int) and 0 < steps <= _FEW_STEPS:
+            unroll = steps
+        elif isinstance(steps, int) and largest_divisor(steps, unroll) > 1:
             unroll = largest_divisor(steps, unroll)
         for outer in self.k.range("step", steps // unroll):
             for inner in range(unroll):

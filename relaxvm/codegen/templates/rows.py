@@ -4,29 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from relaxvm import dtypes
-from relaxvm.codegen.tir import Horizontal, Lane, Var
-from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.tir import Horizontal, Lane, Load, Var
+from relaxvm.codegen.tir_builder import TOGETHER, KernelBuilder
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.axes import permuted
-from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Node
 from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_powers, reduced_index
 from relaxvm.ir.scalar import Expr
 
+_SMALL_TERM = 16  # expressions; a larger one has work enough to hide the latency of the sum
 _PIECE = 4096  # a longer sum is taken in pieces, before its total grows large enough to swamp the terms
 
 
 def reduce_along(
-    k: KernelBuilder, combiner: str, dtype: str, length: Dim, term: Callable[[Dim], Expr], like: Dim | None = None
+    k: KernelBuilder,
+    combiner: str,
+    dtype: str,
+    length: Dim,
+    term: Callable[[Dim], Expr],
+    like: Dim | None = None,
+    keep: Callable[[Dim], Load] | None = None,
 ) -> Var:
-    lanes = k.target.lanes(dtype)
+    """`keep` is where to store each term too."""
+    lanes, combine = k.target.lanes(dtype), partial(scalar.apply, combiner)
     subtotals = k.var("subtotals", scalar.identity(combiner, dtype), Lane(lanes))
-    for position, lane in k.vectors(length, lanes, like=like):
-        # Held in a vector even if it is the same in every lane, so that the tail's mask applies.
-        k.assign(subtotals, scalar.apply(combiner, subtotals, k.var("term", term(position), lane)))
+    is_small = len([*scalar.walk(term(Symbol("j", length)))]) <= _SMALL_TERM
+    for positions, lane in k.vector_groups(length, lanes, like=like, unroll=TOGETHER if is_small else 1):
+        # Held in vectors even if they are the same in every lane, so that the tail's mask applies.
+        terms: list[Expr] = [k.var("term", term(position), lane) for position in positions]
+        for position, value in zip(positions, terms, strict=True):
+            if keep:
+                k.assign(keep(position), value)
+        while len(terms) > 1:
+            terms = [*terms[2:], combine(*terms[:2])]
+        k.assign(subtotals, combine(subtotals, terms[0]))
     return k.var("total", Horizontal(dtype, combiner, subtotals))
 
 
@@ -43,11 +59,11 @@ class _Row:
         self.lanes = k.target.lanes(self.dtype)
         self.copy = k.scratch("row", self.dtype, self.length)
 
-    def read_and_keep(self, position: Dim) -> Expr:
-        return self.k.keep(self.copy[position], self.operand[*self.index, position])
+    def read(self, position: Dim) -> Expr:
+        return self.operand[*self.index, position]
 
-    def reduce(self, combiner: str, term: Callable[[Dim], Expr]) -> Var:
-        return reduce_along(self.k, combiner, self.dtype, self.length, term)
+    def reduce(self, combiner: str, term: Callable[[Dim], Expr], keep: bool = False) -> Var:
+        return reduce_along(self.k, combiner, self.dtype, self.length, term, keep=self.copy.__getitem__ if keep else None)
 
     def write(self, value: Callable[[Expr], Expr]) -> None:
         for position, _ in self.k.vectors(self.length, self.lanes):
@@ -64,14 +80,14 @@ def _each_row(k: KernelBuilder, workload: Workload) -> Iterator[_Row]:
 
 def softmax(k: KernelBuilder, workload: Workload) -> None:
     with _each_row(k, workload) as row:
-        peak = row.reduce("larger", row.read_and_keep)  # a NaN spreads through the sum
+        peak = row.reduce("larger", row.read, keep=True)  # a NaN spreads through the sum
         if row.attrs["log"]:
             sum_of_powers = log_sum_of_powers(lambda term: row.reduce("add", lambda at: term(row.copy[at])), peak)
             log_total = k.var("log_total", sum_of_powers)
             row.write(lambda x: x - peak - log_total)
         else:
             total = row.reduce(
-                "add", lambda at: k.keep(row.copy[at], scalar.apply("exp_up_to_zero", row.copy[at] - peak))
+                "add", lambda at: scalar.apply("exp_up_to_zero", row.copy[at] - peak), keep=True
             )
             scale = k.var("scale", 1 / total)
             row.write(lambda power: power * scale)
@@ -79,7 +95,7 @@ def softmax(k: KernelBuilder, workload: Workload) -> None:
 
 def layer_norm(k: KernelBuilder, workload: Workload) -> None:
     with _each_row(k, workload) as row:
-        mean = k.var("mean", finish_reduction(row.reduce("add", row.read_and_keep), "mean", (row.length,)))
+        mean = k.var("mean", finish_reduction(row.reduce("add", row.read, keep=True), "mean", (row.length,)))
         squares = row.reduce("add", lambda at: (row.copy[at] - mean) * (row.copy[at] - mean))
         variance = finish_reduction(squares, "mean", (row.length,))
         scale = k.var("scale", 1 / scalar.apply("sqrt", variance + row.attrs["epsilon"]))

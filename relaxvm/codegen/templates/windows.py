@@ -137,6 +137,6 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
     for taps in _taps_inside(k, window[:-1], outer, x.shape[1:-2]):
         for member in k.range("member", group) if group == lane.width else range(group):
             accumulate(taps, member)
-    for output, total in enumerate(totals):
-        at = (image, *outer, start + output, channel)
-        k.assign(*workload.finish(at, total if weights else finish_pooling(total, at, x, **node.attrs)))
+    places = [(image, *outer, start + output, channel) for output in range(count)]
+    results = totals if weights else [finish_pooling(total, at, x, **node.attrs) for total, at in zip(totals, places, strict=True)]
+    k.store_all([workload.finish(*pair) for pair in zip(places, results, strict=True)], lane)

@@ -1,184 +1,201 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3), which takes a quarter of the multiplications.
+"""Convolution by Winograd's algorithm, which takes as little as a quarter of the multiplications.
 
-Each 6x6 patch of the input is transformed; each of its 36 points is multiplied by that point's matrix
-of weights; and the products are transformed back into 4x4 outputs. A block of patches stays in cache
-through all three steps.
+Each patch of the input is transformed; each of its points is multiplied by that point's matrix of weights; and the
+products are transformed back into a few outputs. A block of patches stays in cache through all three steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from relaxvm.codegen.target import Target
-from relaxvm.codegen.templates import tiling
-from relaxvm.codegen.templates.prefetch import prefetcher
+from relaxvm.codegen.templates import tiling, winograd_plan
+from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.templates.patches import stage_box
+from relaxvm.codegen.templates.prefetch import LINE_BYTES, fetch_operands, prefetcher
+from relaxvm.codegen.templates.product import is_in_memory
 from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns
 from relaxvm.codegen.tir import Lane, Load
 from relaxvm.codegen.tir_builder import KernelBuilder
-from relaxvm.codegen.workload import Workload
+from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, ops, scalar
-from relaxvm.ir.dims import Dim, Shape
-from relaxvm.ir.graph import Node
-from relaxvm.ir.ops.packed import FAR, NEAR
-from relaxvm.ir.ops.packed import WINOGRAD_POINTS as PATCH
-from relaxvm.ir.scalar import Expr
+from relaxvm.ir.dims import Dim, Shape, Symbol
+from relaxvm.ir.scalar import Const, Expr
 
-_OUTPUTS = 4  # along each side of a patch
-_PATCHES_PER_BLOCK = 24
-_TRANSFORM_CYCLES = 200  # for one patch and one vector of channels
-_MEMORY_BYTES_PER_CYCLE = 4
-_TYPICAL_SIDE = 224
-
-
-def _patch_grid(node: Node) -> Shape:
-    return tuple(dims.ceildiv(size, _OUTPUTS) for size in node.output.shape[1:-1])
-
-
-def suits(node: Node) -> bool:
-    if node.op is not ops.CONV or node.attrs["groups"] > 1 or node.output.dtype != "float32":
-        return False
-    return [(axis.size, axis.stride, axis.dilation) for axis in node.attrs["window"]] == [(3, 1, 1)] * 2
-
-
-def pays_off(node: Node, target: Target) -> bool:
-    """Whether it clearly beats direct convolution, given that it has four times the weights to fetch."""
-    filters, _, _, channels = map(dims.estimate, node.inputs[1].shape)
-    pixels, patches = (
-        dims.estimate(dims.product(shape), _TYPICAL_SIDE) for shape in (node.output.shape[1:-1], _patch_grid(node))
-    )
-    lanes = target.lanes("float32")
-    per_product = channels * -(-filters // lanes) / 2
-    products = PATCH**2 * max(patches * per_product, channels * filters * 4 / _MEMORY_BYTES_PER_CYCLE)
-    transforms = patches * _TRANSFORM_CYCLES * (-(-channels // lanes) + -(-filters // lanes))
-    return products + transforms < 0.8 * 9 * pixels * per_product
-
-
-def _block_size(node: Node) -> Dim:
-    """An even number of blocks shares well between two threads."""
-    patches = dims.product(_patch_grid(node))
-    blocks = dims.ceildiv(patches, _PATCHES_PER_BLOCK)
-    return dims.ceildiv(patches, dims.maximum(blocks // 2 * 2, 1))
-
-
-def choose_tile(node: Node, target: Target, width: Dim | None) -> tiling.Tile:
-    tile = tiling.choose_tile(target, "float32", _block_size(node), node.output.shape[-1], width)
-    return tile._replace(
-        rows=dims.estimate(tiling.even_block(dims.estimate(_block_size(node), _TYPICAL_SIDE), tile.rows))
-    )
-
-
-def _fma(x: Expr, factor: float, y: Expr) -> Expr:
-    return scalar.apply("fma", x, factor, y)
-
-
-def _to_points(d: Sequence[Expr]) -> list[Expr]:
-    zero, infinity = (_fma(d[at], (NEAR * FAR) ** 2, _fma(d[at + 2], -(NEAR**2 + FAR**2), d[at + 4])) for at in (0, 1))
-    pairs = []
-    for point, other in ((NEAR, FAR), (FAR, NEAR)):
-        even, odd = _fma(d[2], -(other**2), d[4]), _fma(d[1], -(other**2), d[3])
-        pairs += [_fma(odd, point, even), _fma(odd, -point, even)]
-    return [zero, *pairs, infinity]
-
-
-def _to_outputs(m: Sequence[Expr]) -> list[Expr]:
-    near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + near_sum + far_sum,
-        _fma(far_gap, FAR, near_gap * NEAR),
-        _fma(far_sum, FAR**2, near_sum * NEAR**2),
-        _fma(far_gap, FAR**3, _fma(near_gap, NEAR**3, m[5])),
-    ]
-
-
-def _transformed(
-    k: KernelBuilder, transform: Callable[..., list[Expr]], read: Callable[[int], Expr], lane: Lane
-) -> list[Expr]:
-    """Reads a line of a patch into registers first, so that it can be overwritten in place."""
-    return transform([k.var("point", read(number), lane) for number in range(PATCH)])
+_Line = Iterator[tuple[int, Expr]]
+_ZERO = Const("float32", 0)
 
 
 def winograd(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
-    node = workload.anchor
-    assert node is not None
-    x, panels = workload.operand(node.inputs[0]), workload.panels(node.inputs[1])
-    assert panels is not None
-    batch, height, width, filters = node.output.shape
-    channels, grid = node.inputs[1].shape[-1], _patch_grid(node)
-    patches, block_size = dims.product(grid), dims.round_up(_block_size(node), tile.rows)
-    # One more vector for each patch keeps a tile's rows out of each other's cache sets.
-    input_stride, product_stride = PATCH**2 * channels + tile.lanes, PATCH**2 * tile.width
-    inputs, products = (
-        k.scratch("inputs", "float32", block_size * input_stride),
-        k.scratch("products", "float32", block_size * product_stride),
-    )
+    _Winograd(k, workload, tile).emit()
 
-    def input_at(patch: Dim, i: Dim, j: Dim, channel: Dim) -> Load:
-        return inputs[patch * input_stride + (i * PATCH + j) * channels + channel]
 
-    def product_at(patch: Dim, i: Dim, j: Dim, column: Dim) -> Load:
-        return products[patch * product_stride + (i * PATCH + j) * tile.width + column]
+class _Winograd:
+    def __init__(self, k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
+        node = workload.anchor
+        assert node is not None
+        panels = workload.panels(node.inputs[1])
+        assert panels is not None
+        self.k, self.workload, self.tile, self.panels, self.window = k, workload, tile, panels, node.attrs["window"]
+        self.x, self.shape = workload.operand(node.inputs[0]), node.output.shape
+        self.down, self.across = axes = ops.winograd_of(node)
+        self.points, self.grid = self.down.points * self.across.points, winograd_plan.patch_grid(node, axes)
+        # The phases across a row join the channels in one run, which is kept in whole vectors.
+        self.run = self.across.phases * dims.estimate(node.inputs[1].shape[-1])
+        self.padded_run, self.depth = dims.round_up(self.run, tile.lanes), self.down.phases * self.run
+        limit = workload.settings.pick_size("block", winograd_plan.PATCHES_PER_BLOCK, dims.estimate(dims.product(self.grid)))
+        self.block = dims.round_up(winograd_plan.block_size(node, axes, limit), tile.rows)
+        # One more vector for each patch keeps a tile's rows out of each other's cache sets.
+        self.input_stride = self.points * self.down.phases * self.padded_run + tile.lanes
+        self.product_stride = self.points * tile.width + tile.lanes
+        self.inputs = k.scratch("inputs", "float32", self.block * self.input_stride)
+        self.products = k.scratch("products", "float32", self.block * self.product_stride)
 
-    def corner(number: Dim) -> list[Dim]:
-        return [k.let("corner", position * _OUTPUTS) for position in dims.unflatten(number, grid)]
+    def _input(self, patch: Dim, point: Dim, phase: Dim, channel: Dim) -> Load:
+        return self.inputs[patch * self.input_stride + (point * self.down.phases + phase) * self.padded_run + channel]
 
-    def transform_input(image: Dim, number: Dim, patch: Dim) -> None:
-        top, left = (at - axis.before for at, axis in zip(corner(number), node.attrs["window"], strict=True))
+    def _product(self, patch: Dim, point: Dim, column: Dim) -> Load:
+        return self.products[patch * self.product_stride + point * self.tile.width + column]
 
-        def pixel(j: Dim, channel: Dim, i: int) -> Expr:
-            margins = scalar.margins_within((top + i, left + j), x.shape[1:3])
-            return scalar.guard(
-                margins, lambda: x[image, top + i, left + j, channel], lambda: scalar.Const("float32", 0)
+    def emit(self) -> None:
+        k, tile, (batch, *_, filters), panels = self.k, self.tile, self.shape, self.panels.shape[1]
+        patches = dims.product(self.grid)
+        blocks, staged = dims.ceildiv(patches, self.block), k.var("staged", scalar.index_value(-1))
+        cycles = batch * patches * self.points * self.depth * filters // (2 * tile.lanes)
+        with k.parallel([batch, blocks, panels], cycles) as (image, block, panel):
+            first = k.let("first", block * self.block)
+            count = k.let("count", dims.minimum(self.block, patches - first))
+            tiles = k.let("tiles", dims.ceildiv(count, tile.rows))
+            with k.when_changed(staged, image * blocks + block):
+                self._transform_inputs(image, first, count)
+                # Leftovers in the last tile's spare rows could be denormal, and so slow.
+                spare = k.let("spare", dims.maximum(tiles * tile.rows - count, 0))
+                for at, _ in k.vectors(spare * self.input_stride, tile.lanes):
+                    k.assign(self.inputs[count * self.input_stride + at], _ZERO)
+            for point, number in k.grid("i", [self.points, tiles]):
+                self._fetch_outputs(image, first + number * tile.rows, point, panel)
+                self._multiply(panel, point, number, tiles)
+            self._transform_outputs(image, first, count, panel)
+
+    def _runs(self, first: Dim, count: Dim) -> Iterator[tuple[Dim, Dim, Dim, Dim]]:
+        """A block's patches, by their rows: (the row, the first one's column, its place in the block, how many)."""
+        k, per_row = self.k, self.grid[1]
+        for row in k.range("row", dims.ceildiv(first + count, per_row), start=first // per_row):
+            start = k.let("start", dims.maximum(first - row * per_row, 0))
+            length = k.let("length", dims.maximum(dims.minimum(first + count - row * per_row, per_row) - start, 0))
+            yield row, start, k.let("patch", dims.maximum(row * per_row + start - first, 0)), length
+
+    def _line(
+        self, transform: Callable[[list[Expr]], list[Expr]], size: int, read: Callable[[int], Expr], lane: Lane
+    ) -> _Line:
+        """Reads a line of a patch into registers first, so that it can be overwritten in place."""
+        return enumerate(transform([self.k.var("point", read(number), lane) for number in range(size)]))
+
+    def _transform_inputs(self, image: Dim, first: Dim, count: Dim) -> None:
+        k, x, down, across = self.k, self.x, self.down, self.across
+        probe, channels = [Symbol("i", size) for size in x.shape[:-1]], x.shape[-1]
+        is_in_place = down.phases * across.phases == 1 and is_in_memory(lambda step: x[*probe, step], channels)
+
+        def box_shape(patches: Dim) -> Shape:
+            return down.points * down.phases, (patches * across.outputs + across.taps - 1) * across.phases, channels
+
+        shape = box_shape(dims.minimum(self.block, self.grid[1]))
+        box = None if is_in_place else k.scratch("box", "float32", dims.product(shape) + self.tile.lanes)
+        for row, start, patch, length in self._runs(first, count):
+            top, left = self.window[0].source(row * down.outputs, 0), self.window[1].source(start * across.outputs, 0)
+
+            def read(number: Dim, j: Dim, phase: Dim, channel: Dim, i: int, top: Dim = top, left: Dim = left) -> Expr:
+                at = i * down.phases + phase, (number * across.outputs + j) * across.phases
+                if box:
+                    return box[dims.flatten((*at, channel), shape)]
+                pixel = top + at[0], left + at[1]
+                margins = scalar.margins_within(pixel, x.shape[1:3])
+                return scalar.guard(margins, lambda: x[image, *pixel, channel], lambda: _ZERO)
+
+            if box:
+                stage_box(k, x, (image, top, left, 0), box_shape(length), box, shape)
+            for number in k.range("patch", length):
+                self._transform_patch(patch + number, partial(read, number), self.padded_run if box else self.run)
+
+    def _transform_patch(self, patch: Dim, read: Callable[..., Expr], run: Dim) -> None:
+        k, down, across = self.k, self.down, self.across
+        for j, phase in k.grid("j", [across.points, down.phases]):
+            for channel, lane in k.vectors(run, self.tile.lanes):
+                for i, value in self._line(down.inputs_to_points, down.points, partial(read, j, phase, channel), lane):
+                    k.assign(self._input(patch, i * across.points + j, phase, channel), value)
+        for row, phase in k.grid("i", [down.points * (across.points > 1), down.phases]):
+            for channel, lane in k.vectors(run, self.tile.lanes):
+                places = [self._input(patch, row * across.points + at, phase, channel) for at in range(across.points)]
+                for column, value in self._line(across.inputs_to_points, across.points, places.__getitem__, lane):
+                    k.assign(places[column], value)
+
+    def _multiply(self, panel: Dim, point: Dim, number: Dim, tiles: Dim) -> None:
+        k, tile, top, size = self.k, self.tile, number * self.tile.rows, self.depth * self.tile.width
+        start = self.panels.start(0, panel).offset + point * size
+        registers = RegisterTile(k, tile, "float32")
+        for phase in range(self.down.phases):
+            progress = number * self.depth + phase * self.run
+            hint = prefetcher(k, tile, self.panels.buffer[start], self.depth, progress, tiles)
+            registers.accumulate(
+                self.run,
+                matrix_at(self._input(top, point, phase, 0), self.input_stride),
+                matrix_at(self.panels.buffer[start + phase * self.run * tile.width], tile.width),
+                hint=hint if dims.estimate(self.panels.buffer.size) * 4 > k.target.l2_bytes // 2 else None,
             )
+        registers.store(matrix_at(self._product(top, point, 0), self.product_stride))
 
-        for j in k.range("j", PATCH):
-            for channel, lane in k.vectors(channels, tile.lanes):
-                for i, value in enumerate(_transformed(k, _to_points, partial(pixel, j, channel), lane)):
-                    k.assign(input_at(patch, i, j, channel), value)
-        for row in k.range("i", PATCH):
-            for channel, lane in k.vectors(channels, tile.lanes):
-                line = partial(input_at, patch, row, channel=channel)
-                for column, value in enumerate(_transformed(k, _to_points, line, lane)):
-                    k.assign(line(column), value)
+    def _fetch_outputs(self, image: Dim, first: Dim, point: Dim, panel: Dim) -> None:
+        """While a tile multiplies one point, it asks for one output pixel of each of its patches."""
+        k, sides = self.k, (self.down.outputs, self.across.outputs)
+        for _ in () if self.workload.is_transposed else k.only_if_positive(dims.product(sides) - point):
+            for number in k.range("patch", self.tile.rows):
+                places = zip(dims.unflatten(first + number, self.grid), sides, dims.unflatten(point, sides), strict=True)
+                pixel = [patch * side + offset for patch, side, offset in places]
+                for column in range(0, self.tile.width, LINE_BYTES // 4):
+                    fetch_operands(k, self.workload.finish((image, *pixel, panel * self.tile.width + column), _ZERO), point)
 
-    def transform_output(image: Dim, number: Dim, patch: Dim, panel: Dim, columns: Dim) -> None:
-        top, left = corner(number)
-        for j in k.range("j", PATCH):
-            for column, lane in k.vectors(tile.width, tile.lanes):
-                line = partial(product_at, patch, j=j, column=column)
-                for i, value in enumerate(_transformed(k, _to_outputs, line, lane)):
-                    k.assign(line(i), value)
-        for row in k.range("i", dims.minimum(_OUTPUTS, height - top)):
-            for column, lane in k.vectors(columns, tile.lanes, like=filters):
-                outputs = _transformed(k, _to_outputs, partial(product_at, patch, row, column=column), lane)
-                for offset, value in enumerate(outputs):
-                    for _ in k.only_if_positive(width - left - offset if offset and width % _OUTPUTS != 0 else 1):
-                        k.assign(
-                            *workload.finish((image, top + row, left + offset, panel * tile.width + column), value)
-                        )
+    def _transform_outputs(self, image: Dim, first: Dim, count: Dim, panel: Dim) -> None:
+        k, tile, down, across, (_, height, width, filters) = self.k, self.tile, self.down, self.across, self.shape
+        columns, shape = panel_columns(k, tile, panel, filters), (down.outputs, self.block * across.outputs, tile.width)
+        # To be written channels first, a run's outputs wait until they can be turned in squares.
+        waiting = k.scratch("waiting", "float32", dims.product(shape)) if self.workload.is_transposed else None
+        for row, start, patch, length in self._runs(first, count):
+            top, left = row * down.outputs, start * across.outputs
+            rows = k.let("rows", dims.minimum(down.outputs, height - top)) if height % down.outputs != 0 else down.outputs
 
-    staged = k.var("staged", scalar.index_value(-1))
-    blocks = dims.ceildiv(patches, block_size)
-    cycles = batch * patches * PATCH**2 * channels * filters // (2 * tile.lanes)
-    with k.parallel([batch, blocks, panels.shape[1]], cycles) as (image, block, panel):
-        first = k.let("first", block * block_size)
-        count = k.let("count", dims.minimum(block_size, patches - first))
-        tiles = k.let("tiles", dims.ceildiv(count, tile.rows))
-        with k.when_changed(staged, image * blocks + block):
-            # The last tile repeats the last patch rather than need code of its own.
-            for patch in k.range("patch", tiles * tile.rows):
-                transform_input(image, first + dims.minimum(patch, count - 1), patch)
-        for point in k.range("point", PATCH**2):
-            weights = panels.buffer[panels.start(0, panel).offset + point * channels * tile.width]
-            for number in k.range("tile", tiles):
-                registers = RegisterTile(k, tile, "float32")
-                registers.accumulate(
-                    channels,
-                    matrix_at(input_at(number * tile.rows, 0, point, 0), input_stride),
-                    matrix_at(weights, tile.width),
-                    hint=prefetcher(k, tile, weights, channels, number * channels, tiles),
-                )
-                registers.store(matrix_at(product_at(number * tile.rows, 0, point, 0), product_stride))
-        columns = panel_columns(k, tile, panel, filters)
-        for patch in k.range("patch", count):
-            transform_output(image, first + patch, patch, panel, columns)
+            def finish(i: Dim, j: Dim, column: Dim, value: Expr, top: Dim = top, left: Dim = left) -> Element:
+                return self.workload.finish((image, top + i, left + j, panel * tile.width + column), value)
+
+            for number in k.range("patch", length):
+                for i, column, lane, values in self._patch_outputs(patch + number, rows, columns):
+                    outputs = [(number * across.outputs + offset, value) for offset, value in values]
+                    if waiting:
+                        k.store_all([(waiting[dims.flatten((i, j, column), shape)], value) for j, value in outputs], lane)
+                        continue
+                    # These many are inside the image even in a row's last patch.
+                    certain = width % across.outputs or across.outputs if isinstance(width, int) else 1
+                    k.store_all([finish(i, j, column, value) for j, value in outputs[:certain]], lane)
+                    for j, value in outputs[certain:]:
+                        for _ in k.only_if_positive(width - left - j):
+                            k.assign(*finish(i, j, column, value))
+            if waiting:
+                pixels = k.let("pixels", dims.clamp(width - left, 0, length * across.outputs))
+                for i in k.range("i", rows):
+                    place = matrix_at(waiting[dims.flatten((i, 0, 0), shape)], tile.width)
+                    fill_plane(k, columns, pixels, partial(_turned, partial(finish, i), place))
+
+    def _patch_outputs(self, patch: Dim, rows: Dim, columns: Dim) -> Iterator[tuple[Dim, Dim, Lane, _Line]]:
+        k, tile, down, across = self.k, self.tile, self.down, self.across
+        for j in k.range("j", across.points * (down.points > 1)):
+            for column, lane in k.vectors(tile.width, tile.lanes, unroll=tile.vectors):
+                places = [self._product(patch, at * across.points + j, column) for at in range(down.points)]
+                for i, value in self._line(down.points_to_outputs, down.points, places.__getitem__, lane):
+                    k.assign(places[i], value)
+        for row in k.range("i", rows):
+            for column, lane in k.vectors(columns, tile.lanes, like=self.shape[-1]):
+                places = [self._product(patch, row * across.points + at, column) for at in range(across.points)]
+                yield row, column, lane, self._line(across.points_to_outputs, across.points, places.__getitem__, lane)
+
+
+def _turned(finish: Callable[[Dim, Dim, Expr], Element], place: Callable[[Dim, Dim], Load], column: Dim, pixel: Dim) -> Element:
+    return finish(pixel, column, place(pixel, column))

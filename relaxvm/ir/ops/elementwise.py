@@ -127,7 +127,7 @@ tanh = Elementwise("tanh", 1, FLOATS)
 erf = Elementwise("erf", 1, FLOATS)
 gelu = Elementwise("gelu", 1, FLOATS)
 relu = Elementwise("relu", 1, NUMBERS, formula=lambda x: scalar.apply("maximum", x, 0))
-sigmoid = Elementwise("sigmoid", 1, FLOATS, formula=lambda x: 1 / (1 + scalar.apply("exp", -x)))
+sigmoid = Elementwise("sigmoid", 1, FLOATS)
 
 
 def _infer_where(typing: Typing, condition: TensorType, *choices: TensorType) -> TensorType:

@@ -14,42 +14,46 @@ import numpy as np
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node
+from relaxvm.ir.interpolation import Interpolation, weighted_sum
 from relaxvm.ir.primitive import Kind, Primitive, Site
 from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.types import TensorType
 
-# Winograd's F(4, 3) evaluates three taps as a polynomial at 0, ±NEAR, ±FAR and infinity, each with a scale.
-# These round several times less than the textbook's 1 and 2.
-NEAR, FAR = 0.625, 1.5
-_FINITE_POINTS = np.array([0, NEAR, -NEAR, FAR, -FAR])
-_SCALES = np.prod(_FINITE_POINTS[:, None] - _FINITE_POINTS + np.eye(5), axis=1)
-_TAPS_TO_POINTS = np.vstack([np.vander(_FINITE_POINTS, 3, increasing=True) / _SCALES[:, None], [0, 0, 1]])
-WINOGRAD_POINTS = len(_TAPS_TO_POINTS)
+Winograd = tuple[Interpolation, ...]  # down and across, or empty
 
 
 class Packing(NamedTuple):
     width: int  # of a panel
-    winograd: bool = False  # each 3x3 window is stored as its 6x6 transform
+    winograd: Winograd = ()  # the depth is then [point down, point across, phase down, phase across, channel]
     across_groups: bool = False  # a panel holds neighbouring filters, whatever their groups
 
 
 def pack(weights: np.ndarray, column_axis: int, groups: int, packing: Packing) -> np.ndarray:
     if packing.winograd:
-        both_axes = np.kron(_TAPS_TO_POINTS, _TAPS_TO_POINTS)
-        weights = (both_axes @ weights.reshape(len(weights), 9, -1).astype(np.float64)).astype(weights.dtype)
+        weights = _at_points(weights, *packing.winograd)
     columns = weights.shape[column_axis] // groups
     by_column = np.moveaxis(weights, column_axis, 0).reshape(groups, columns, -1)
     padded = np.pad(by_column, [(0, 0), (0, -columns % packing.width), (0, 0)])
     return np.ascontiguousarray(padded.reshape(groups, -1, packing.width, padded.shape[-1]).swapaxes(2, 3))
 
 
-def _tap_from_points(tap: Dim, point: Callable[[int], Expr]) -> Expr:
-    number = scalar.index_value(tap)
-    first, middle = point(0) * float(_SCALES[0]), (point(1) - point(2)) * float(_SCALES[1] / (2 * NEAR))
-    return scalar.where(number < 1, first, scalar.where(number < 2, middle, point(5)))
+def _at_points(weights: np.ndarray, down: Interpolation, across: Interpolation) -> np.ndarray:
+    filters, height, width, _ = weights.shape
+    padded = np.pad(weights, [(0, 0), (0, -height % down.phases), (0, -width % across.phases), (0, 0)])
+    phased = padded.reshape(filters, down.taps, down.phases, across.taps, -1).swapaxes(2, 3)
+    both_axes = np.kron(down.taps_to_points(), across.taps_to_points())
+    return (both_axes @ phased.reshape(filters, down.taps * across.taps, -1).astype(np.float64)).astype(weights.dtype)
 
 
-def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int, winograd: bool) -> Expr:
+def _tap_from_points(axis: Interpolation, tap: Dim, point: Callable[[int], Expr]) -> Expr:
+    points = [point(number) for number in range(axis.points)]
+    *earlier, value = (weighted_sum(list(row), points) for row in np.linalg.pinv(axis.taps_to_points()))
+    for number, other in reversed(list(enumerate(earlier))):
+        value = scalar.where(scalar.index_value(tap // axis.phases) > number, value, other)
+    return value
+
+
+def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int, winograd: Winograd) -> Expr:
     groups, _, _, width = packed.shape
     group, column = dims.unflatten(site.index[column_axis], [groups, shape[column_axis] // groups])
     index, sizes = ([item for axis, item in enumerate(items) if axis != column_axis] for items in (site.index, shape))
@@ -59,8 +63,9 @@ def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int
 
     if not winograd:
         return stored(tuple(index), tuple(sizes))
-    points = (WINOGRAD_POINTS, WINOGRAD_POINTS, sizes[2])
-    return _tap_from_points(index[0], lambda i: _tap_from_points(index[1], lambda j: stored((i, j, index[2]), points)))
+    (down, across), (y, x, channel) = winograd, index
+    depth, rest = (down.points, across.points, down.phases, across.phases, sizes[2]), (y % down.phases, x % across.phases)
+    return _tap_from_points(down, y, lambda i: _tap_from_points(across, x, lambda j: stored((i, j, *rest, channel), depth)))
 
 
 UNPACK = Primitive(
@@ -73,5 +78,7 @@ def is_packed_across_groups(node: Node) -> bool:
     return unpack is not None and unpack.inputs[0].shape[0] != node.attrs.get("groups", 1)
 
 
-def is_winograd(node: Node) -> bool:
-    return any((unpack := value.producer(UNPACK)) and unpack.attrs["winograd"] for value in node.inputs)
+def winograd_of(node: Node) -> Winograd:
+    """How a convolution's weights were transformed, if they were."""
+    unpack = node.inputs[-1].producer(UNPACK)
+    return tuple(unpack.attrs["winograd"]) if unpack else ()

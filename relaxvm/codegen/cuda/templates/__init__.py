@@ -44,7 +44,7 @@ def choose_template(workload: Workload) -> Choice:
 def choose_packing(node: Node) -> ops.Packing:
     """Panels as wide as what neighbouring threads, or one thread's lanes, read together."""
     if node.op is ops.CONV and not product.suits_conv(node):
-        return ops.Packing(lanes_for(node.output.dtype))
+        return ops.Packing(lanes_for(node.output.dtype), across_groups=ops.is_depthwise(node))
     return ops.Packing(_tile(node, Settings(node)).columns)
 
 

@@ -1,0 +1,82 @@
+"""The algebra of Winograd's convolution along one axis.
+
+Taps and inputs are evaluated as polynomials at 0, at pairs ±p, and at infinity. They are multiplied point by point, and
+the outputs are interpolated from the products. A strided window is first cut into phases, which join the channels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from relaxvm.ir import scalar
+from relaxvm.ir.scalar import Expr
+
+# By the number of points. 0.625 and 1.5 round several times less than the textbook's 1 and 2.
+_PAIRS: dict[int, tuple[float, ...]] = {4: (1.0,), 6: (0.625, 1.5)}
+PATCH_SIZES = tuple(_PAIRS)
+
+
+class Interpolation(NamedTuple):
+    points: int  # 1 leaves an axis with one tap as it is
+    taps: int  # in each phase
+    phases: int
+
+    @property
+    def outputs(self) -> int:
+        return self.points - self.taps + 1
+
+    def taps_to_points(self) -> np.ndarray:
+        return _taps_to_points(self.points, self.taps)
+
+    def inputs_to_points(self, inputs: Sequence[Expr]) -> list[Expr]:
+        if self.points == 1:
+            return list(inputs)
+        pairs = _PAIRS[self.points]
+        zero, infinity = (weighted_sum(_vanishing_at(pairs), inputs[at::2]) for at in (0, 1))
+        middle = []
+        for point in pairs:
+            others = _vanishing_at([other for other in pairs if other != point])
+            even, odd = weighted_sum(others, inputs[2::2]), weighted_sum(others, inputs[1:-1:2])
+            middle += [weighted_sum([1, sign * point], [even, odd]) for sign in (1, -1)]
+        return [zero, *middle, infinity]
+
+    def points_to_outputs(self, products: Sequence[Expr]) -> list[Expr]:
+        if self.points == 1:
+            return list(products)
+        pairs = list(zip(products[1:-1:2], products[2::2], strict=True))
+        by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        return [
+            weighted_sum(
+                [power == 0, power == self.outputs - 1, *(point**power for point in _PAIRS[self.points])],
+                [products[0], products[-1], *by_parity[power % 2]],
+            )
+            for power in range(self.outputs)
+        ]
+
+
+@cache
+def _taps_to_points(points: int, taps: int) -> np.ndarray:
+    if points == 1:
+        return np.ones((1, 1))
+    finite = np.array([0, *(sign * point for point in _PAIRS[points] for sign in (1, -1))])
+    scales = np.prod(finite[:, None] - finite + np.eye(points - 1), axis=1)
+    return np.vstack([np.vander(finite, taps, increasing=True) / scales[:, None], np.eye(taps)[-1]])
+
+
+def _vanishing_at(pairs: Sequence[float]) -> list[float]:
+    """The polynomial in x² that is zero at these pairs, lowest degree first."""
+    return list(np.atleast_1d(np.poly(np.square(pairs)))[::-1])
+
+
+def weighted_sum(factors: Sequence[float], terms: Sequence[Expr]) -> Expr:
+    """With as few multiplications as the factors allow."""
+    pairs = [(float(factor), term) for factor, term in zip(factors, terms, strict=True) if factor]
+    (factor, total), *rest = sorted(pairs, key=lambda pair: pair[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, term in rest:
+        total = total + term if factor == 1 else total - term if factor == -1 else scalar.apply("fma", term, factor, total)
+    return total
