@@ -19,7 +19,9 @@ def unet(widths=(32, 64, 128, 256)):
     from torch import nn
 
     def double(channels, filters):
-        layers = [(nn.Conv2d(size, filters, 3, padding=1), nn.BatchNorm2d(filters), nn.ReLU()) for size in (channels, filters)]
+        layers = [
+            (nn.Conv2d(size, filters, 3, padding=1), nn.BatchNorm2d(filters), nn.ReLU()) for size in (channels, filters)
+        ]
         return nn.Sequential(*layers[0], *layers[1])
 
     class Level(nn.Module):
@@ -27,7 +29,9 @@ def unet(widths=(32, 64, 128, 256)):
             super().__init__()
             self.down, self.is_last = double(channels, width), not deeper
             if deeper:
-                self.inner = nn.Sequential(nn.MaxPool2d(2), Level(width, *deeper), nn.ConvTranspose2d(deeper[0], width, 2, 2))
+                self.inner = nn.Sequential(
+                    nn.MaxPool2d(2), Level(width, *deeper), nn.ConvTranspose2d(deeper[0], width, 2, 2)
+                )
                 self.up = double(2 * width, width)
 
         def forward(self, x):

@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from relaxvm.errors import Error
+from relaxvm.errors import Error, TuningWarning
 from relaxvm.vm.executable import Executable
 from relaxvm.vm.file_format import load
 from relaxvm.vm.machine import VirtualMachine
@@ -14,15 +14,29 @@ if _TYPE_CHECKING:
     from relaxvm.tools.diff import diff
     from relaxvm.tools.explain import explain
     from relaxvm.tools.verify import verify
+    from relaxvm.tuner.tune import tune
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Executable", "Report", "VirtualMachine", "compile", "diff", "explain", "load", "verify"]
+__all__ = [
+    "Error",
+    "Executable",
+    "Report",
+    "TuningWarning",
+    "VirtualMachine",
+    "compile",
+    "diff",
+    "explain",
+    "load",
+    "tune",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> object:
     # These are imported on first use, so that running a saved model never pays for them.
-    if name in ("compile", "diff", "explain", "verify"):
-        return getattr(_import_module("relaxvm.pipeline" if name == "compile" else f"relaxvm.tools.{name}"), name)
+    if name in ("compile", "diff", "explain", "tune", "verify"):
+        home = {"compile": "pipeline", "tune": "tuner.tune"}.get(name, f"tools.{name}")
+        return getattr(_import_module(f"relaxvm.{home}"), name)
     if name in ("ir", "byoc"):
         return _import_module(f"relaxvm.{name}")
     raise AttributeError(f"module 'relaxvm' has no attribute '{name}'")

@@ -8,6 +8,10 @@ class Error(Exception):
     """The base of every error that relaxvm raises on purpose."""
 
 
+class TuningWarning(UserWarning):
+    """Part of a tuning database could not be used."""
+
+
 class Source(NamedTuple):
     """A node of the user's model, as errors and reports name it."""
 

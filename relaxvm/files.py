@@ -32,6 +32,15 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def appending(path: PathLike) -> Iterator[BinaryIO]:
+    try:
+        with _as_path(path).open("a+b") as file:
+            yield file
+    except OSError as error:
+        raise Error(f"cannot write '{path}': {error.strerror or error}") from None
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,27 +16,30 @@ from relaxvm import files, plugins
 from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.cuda import compiler as cuda_compiler
 from relaxvm.codegen.cuda import templates as gpu_templates
-from relaxvm.codegen.forcing import Configs, force_configs
+from relaxvm.codegen.forcing import Configs, default_calls, force_configs
 from relaxvm.codegen.generate import Progress, generate
 from relaxvm.codegen.kernels import KernelTable
 from relaxvm.codegen.target import CudaTarget, Target, parse_target
 from relaxvm.codegen.templates import choose_packing
 from relaxvm.codegen.templates.bands import stages_to_chain
+from relaxvm.codegen.tuning import Tuning
 from relaxvm.errors import Error
 from relaxvm.ir import Function, Module, aliases, verify
-from relaxvm.ir.graph import Node, Region
-from relaxvm.ir.ops import Packing
+from relaxvm.ir.graph import Region
 from relaxvm.partition.backend import Backend
 from relaxvm.partition.chains import join_chains
 from relaxvm.partition.fusion import fuse
 from relaxvm.partition.offload import offload
 from relaxvm.transform.cleanup import clone, merge_duplicates, remove_dead_code, separate_results
+from relaxvm.transform.concatenation import concatenate_in_place
 from relaxvm.transform.fold import fold_constants
 from relaxvm.transform.layout import settle_layout
 from relaxvm.transform.precision import use_float16
+from relaxvm.transform.projections import merge_projections
 from relaxvm.transform.reform import reform
 from relaxvm.transform.simplify import simplify
 from relaxvm.transform.weights import fold_into_weights, pack_weights
+from relaxvm.vm import native
 from relaxvm.vm.bytecode import OWN_KINDS
 from relaxvm.vm.executable import Executable, Refusal
 from relaxvm.vm.machine import VirtualMachine
@@ -53,28 +56,72 @@ _LOWERING: list[Pass] = [
 _FALLBACK = "onnxruntime"  # it has no patterns, and takes its nodes from the importer
 
 
-def _optimizations(
-    target: Target | CudaTarget, winograd: bool, half: bool, backends: Mapping[str, Backend], refusals: list[Refusal]
-) -> list[Pass]:
-    def packing(node: Node) -> Packing:
-        if isinstance(target, CudaTarget):
-            return gpu_templates.choose_packing(node)
-        return choose_packing(node, target, winograd)
+@dataclass(frozen=True)
+class Recipe:
+    """The options that decide which kernels a model becomes."""
 
-    passes: list[Pass] = [
-        ("fold_constants", partial(fold_constants, evaluate=_evaluate)),
-        ("merge_duplicates", merge_duplicates),
-        ("simplify", simplify),
-        ("reform", reform),
-        ("layout", settle_layout),
-        ("merge_duplicates", merge_duplicates),
-        ("fold_into_weights", fold_into_weights),
-    ]
-    if half:  # after weights have taken in their scales at full precision
-        passes += [("float16", use_float16), ("merge_duplicates", merge_duplicates)]
-    if backends:  # before weights are packed for our own kernels
-        passes += [("offload", lambda body: offload(body, backends, lambda *why: refusals.append(Refusal(*why))))]
-    return [*passes, ("pack_weights", partial(pack_weights, choose_packing=packing))]
+    target: Target | CudaTarget
+    winograd: bool = True
+    half: bool = False
+    backends: Mapping[str, Backend] = field(default_factory=dict)
+    has_fallback: bool = False
+
+    @staticmethod
+    def of(target: str, offload: Any, dtype: Any, winograd: bool) -> Recipe:
+        machine, names, half = parse_target(target), _backend_names(offload), _is_half(dtype)
+        backends = {name: _load_backend(name, machine) for name in names if name != _FALLBACK}
+        if isinstance(machine, CudaTarget):
+            cuda_compiler.check_supported(machine)
+        return Recipe(machine, winograd, half, backends, _FALLBACK in names)
+
+    def module_of(self, model: Any, shapes: Mapping[str, Sequence[int | str]] | None) -> Module:
+        if isinstance(model, Module):
+            if shapes:
+                raise Error("shapes= applies to ONNX models; a module's inputs already have their shapes")
+            verify(model)
+            return model
+        from relaxvm.contrib_byoc.onnxruntime.fallback import Fallback  # onnx is slow to import
+        from relaxvm.frontend import import_model
+
+        return import_model(model, shapes or {}, Fallback if self.has_fallback else None)
+
+    def graph_passes(self, refusals: list[Refusal]) -> list[Pass]:
+        passes: list[Pass] = [
+            ("fold_constants", partial(fold_constants, evaluate=_evaluate)),
+            ("merge_duplicates", merge_duplicates),
+            ("simplify", simplify),
+            ("reform", reform),
+            ("layout", settle_layout),
+            ("merge_duplicates", merge_duplicates),
+            ("fold_into_weights", fold_into_weights),
+        ]
+        if self.half:  # after weights have taken in their scales at full precision
+            passes += [("float16", use_float16), ("merge_duplicates", merge_duplicates)]
+        if backends := self.backends:  # before weights are packed for our own kernels
+            passes += [("offload", lambda body: offload(body, backends, lambda *why: refusals.append(Refusal(*why))))]
+        return [*passes, ("projections", merge_projections)]
+
+    def kernel_passes(self, chains: bool = True) -> list[Pass]:
+        """These heed the nodes' configs."""
+        target = self.target
+        if isinstance(target, CudaTarget):
+            return [("pack_weights", partial(pack_weights, choose_packing=gpu_templates.choose_packing)), *_LOWERING]
+        packing = partial(choose_packing, target=target, allow_winograd=self.winograd)
+        return [
+            ("pack_weights", partial(pack_weights, choose_packing=packing)),
+            ("concatenation", concatenate_in_place),
+            *_LOWERING,
+            *[("chain", partial(join_chains, stages_to_chain=partial(stages_to_chain, target=target)))] * chains,
+        ]
+
+    def lowered(self, module: Module) -> Module:
+        return _after(self.graph_passes([]) + self.kernel_passes(), module)
+
+
+def tuning_threads(target: Target | CudaTarget, threads: int | None) -> int:
+    """The number that a database's records are kept under. A GPU's kernels do not depend on it."""
+    count = native.usable_cores() if threads is None else check_count("threads", threads, 1)
+    return 1 if isinstance(target, CudaTarget) else count
 
 
 def compile(
@@ -84,6 +131,7 @@ def compile(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     offload: Sequence[str] = (),
     dtype: str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     winograd: bool = True,
     configs: Configs | None = None,
@@ -93,31 +141,20 @@ def compile(
     """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`) or a `relaxvm.ir.Module`.
 
     `shapes` pins inputs; dimensions left unpinned stay dynamic. `offload` names backends, in order of priority.
-    `dtype="float16"` computes a float32 model in half precision. `threads` does not change the code, which
-    suits any number. `winograd=False` keeps every convolution direct. `configs` forces the template or its
-    config for the kernels or nodes that it names. `dump` is a folder for the graph after each pass, and each
-    kernel's TIR and code. `progress(what, done, total)` is called before each step.
+    `dtype="float16"` computes a float32 model in half precision. `tuning` is a database from `relaxvm.tune`, and
+    `threads` picks its records; the code runs on any number. `winograd=False` keeps every convolution direct.
+    `configs` forces the template or its config for the kernels or nodes that it names. `dump` is a folder for the graph
+    after each pass, and each kernel's TIR and code. `progress(what, done, total)` is called before each step.
     """
-    machine, names, half = parse_target(target), _backend_names(offload), _is_half(dtype)
-    backends = {name: _load_backend(name, machine) for name in names if name != _FALLBACK}
-    if threads is not None:
-        check_count("threads", threads, 1)
-    if isinstance(machine, CudaTarget):
-        cuda_compiler.check_supported(machine)
-    if isinstance(model, Module):
-        if shapes:
-            raise Error("shapes= applies to ONNX models; a module's inputs already have their shapes")
-        verify(model)
-        module = model
-    else:
-        if progress:
-            progress("import", 0, 1)
-        from relaxvm.contrib_byoc.onnxruntime.fallback import Fallback  # onnx is slow to import
-        from relaxvm.frontend import import_model
-
-        module = import_model(model, shapes or {}, Fallback if _FALLBACK in names else None)
-    options: dict[str, Any] = {"winograd": winograd, "half": half, "backends": backends, "configs": configs}
-    return build(module, machine, dump=dump, progress=progress, **options)
+    recipe = Recipe.of(target, offload, dtype, winograd)
+    machine, count = recipe.target, tuning_threads(recipe.target, threads)
+    tuned = None if tuning is None else Tuning(tuning, machine.platform.description, count, winograd)
+    if progress:
+        progress("import", 0, 1)
+    options: dict[str, Any] = {"winograd": winograd, "half": recipe.half, "backends": recipe.backends, "tuning": tuned}
+    attempt = partial(build, recipe.module_of(model, shapes), machine, configs=configs, dump=dump, progress=progress)
+    executable = attempt(**options)
+    return attempt(**options) if tuned and tuned.drop_unhonoured() else executable
 
 
 def _backend_names(offload: Any) -> list[str]:
@@ -154,6 +191,7 @@ def build(
     half: bool = False,
     backends: Mapping[str, Backend] | None = None,
     configs: Configs | None = None,
+    tuning: Tuning | None = None,
     dump: files.PathLike | None = None,
     progress: Progress | None = None,
 ) -> Executable:
@@ -164,14 +202,13 @@ def build(
     write = partial(_dump, dump)
     module = _copy(module)
     refusals: list[Refusal] = []
-    passes = (_optimizations(target, winograd, half, backends or {}, refusals) if optimize else []) + _LOWERING
-    if optimize and isinstance(target, Target) and not only_choice:
-        passes.append(("chain", partial(join_chains, stages_to_chain=partial(stages_to_chain, target=target))))
+    recipe = Recipe(target, winograd, half, backends or {})
+    passes = recipe.graph_passes(refusals) + recipe.kernel_passes(not only_choice) if optimize else _LOWERING
     write("00-import.txt", module.__str__)
     for number, (name, run) in enumerate(passes):
         report(name, number, len(passes))
-        if name == "pack_weights" and configs is not None:
-            force_configs(module, configs, partial(_after, passes[number:]), KernelTable(target))
+        if name == "pack_weights":
+            _configure(module, recipe, configs, tuning)
         for function in module.functions.values():
             run(function.body)
         write(f"{number + 1:02}-{name}.txt", module.__str__)
@@ -179,6 +216,23 @@ def build(
             verify(module)
 
     return generate(module, KernelTable(target, only_choice), dict.fromkeys(refusals), write, report)
+
+
+def build_kernels(module: Module, target: Target | CudaTarget, winograd: bool) -> Executable:
+    """For a module that has been through the graph passes, and whose nodes have their configs."""
+    lowered = _after(Recipe(target, winograd).kernel_passes(), module)
+    return generate(lowered, KernelTable(target), [], lambda *_: None, lambda *_: None)
+
+
+def _configure(module: Module, recipe: Recipe, configs: Configs | None, tuning: Tuning | None) -> None:
+    if configs is None and tuning is None:
+        return
+    unchained = [] if configs is None else default_calls(module, partial(_after, recipe.kernel_passes(chains=False)))
+    calls = default_calls(module, partial(_after, recipe.kernel_passes()))
+    if tuning:
+        tuning.apply(calls)
+    if configs is not None:
+        force_configs(configs, calls, unchained, partial(KernelTable, recipe.target))
 
 
 def _copy(module: Module) -> Module:

@@ -17,6 +17,7 @@ from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.templates import loops
 from relaxvm.vm import native
+from relaxvm.vm.notes import KernelNote, Notes
 from tests import doubles
 from tests.doubles.memory import fenced_bytes
 
@@ -49,10 +50,10 @@ def run(executable, *args, threads=2):
     outputs = relaxvm.VirtualMachine(executable, threads=threads).run(inputs)
 
     def poison(name, before, call_args, result):
-        if before and name in executable._kernels:
+        if before and name in executable._kernels and not notes.get(name, KernelNote()).part:
             ctypes.memset(call_args[-1].ctypes.data, 0xFF, call_args[-1].nbytes)
 
-    vm = relaxvm.VirtualMachine(executable, threads=threads)
+    vm, notes = relaxvm.VirtualMachine(executable, threads=threads), Notes.unpack(executable._notes).kernels
     vm.set_instrument(poison)
     with doubles.running_backwards():
         again = vm.run(inputs)

@@ -1,12 +1,13 @@
 """The `relaxvm` command. Results go to stdout; progress and errors go to stderr."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 import relaxvm
-from relaxvm.cli import bench, compile, diff, doctor, inspect, profile, run, verify
+from relaxvm.cli import bench, compile, diff, doctor, inspect, profile, run, tune, verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -17,6 +18,7 @@ for _command in (
     inspect.inspect,
     diff.diff,
     verify.verify,
+    tune.tune,
     doctor.doctor,
 ):
     app.command()(_command)
@@ -35,7 +37,12 @@ def _options(
     """Compile an ONNX model, run it, and see where the time goes."""
 
 
+def _show_warning(message: Warning | str, *where: object, **how: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def main() -> None:
+    warnings.showwarning = _show_warning
     try:
         app(prog_name="relaxvm")
     except relaxvm.Error as error:

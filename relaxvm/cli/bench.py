@@ -19,13 +19,14 @@ def bench(
     offload: options.Offload = None,
     dtype: options.Dtype = None,
     config: options.Configs = None,
+    tuning: options.Tuning = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
     cuda_graph: options.CudaGraph = False,
 ) -> None:
     """Measure a model's latency and throughput."""
     shapes = options.parse_shapes(shape)
-    executable = options.open_model(model, shapes, target, offload, dtype, config)
+    executable = options.open_model(model, shapes, target, offload, dtype, config, tuning, threads=threads)
     args = given_or_seeded(executable, inputs, shapes).values()
     vm = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph)
     if repeat is None:

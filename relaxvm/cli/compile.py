@@ -17,9 +17,10 @@ def compile(
     offload: options.Offload = None,
     dtype: options.Dtype = None,
     config: options.Configs = None,
+    tuning: options.Tuning = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
-    winograd: Annotated[bool, typer.Option(help="Use Winograd's algorithm where it is faster.")] = True,
+    winograd: options.Winograd = True,
     dump: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Write the graph after each pass, the TIR, and the generated code."),
@@ -28,8 +29,10 @@ def compile(
     """Compile a model to an executable file."""
     if is_executable(model):
         raise Error(f"'{model}' is already compiled; give an ONNX model")
-    options.check_not_overwriting(output, model)
+    options.check_not_overwriting(output, model, tuning)
     start = time.perf_counter()
     settings = {"threads": threads, "winograd": winograd, "dump": dump}
-    options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config, **settings).save(output)
+    options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config, tuning, **settings).save(
+        output
+    )
     print(f"wrote {output} in {time.perf_counter() - start:.1f} s", file=sys.stderr)

@@ -13,10 +13,14 @@ def inspect(
     offload: options.Offload = None,
     dtype: options.Dtype = None,
     config: options.Configs = None,
+    tuning: options.Tuning = None,
     shape: options.Shapes = None,
+    threads: options.Threads = None,
 ) -> None:
     """Show a model's signature, target, memory, kernels and bytecode."""
-    executable = options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config)
+    executable = options.open_model(
+        model, options.parse_shapes(shape), target, offload, dtype, config, tuning, threads=threads
+    )
     description = _describe(executable)
     if as_json:
         print(json.dumps(description, indent=2))

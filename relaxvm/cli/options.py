@@ -28,6 +28,8 @@ Configs = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME:rows=4,vectors=2", help="Force the template or the config of a kernel, or of a node's."),
 ]
+Tuning = Annotated[Path | None, typer.Option(metavar="FILE", help="A database from `relaxvm tune`.")]
+Winograd = Annotated[bool, typer.Option(help="Use Winograd's algorithm where it is faster.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 CudaGraph = Annotated[bool, typer.Option("--cuda-graph", help="Replay the calls as one CUDA graph.")]
 Shapes = Annotated[
@@ -55,6 +57,10 @@ def parse_shapes(texts: list[str] | None) -> PinnedShapes:
     return shapes
 
 
+def parse_offload(texts: list[str] | None) -> list[str]:
+    return [name.strip() for names in texts or [] for name in names.split(",") if name.strip()]
+
+
 def parse_configs(texts: list[str]) -> dict[str, dict[str, int | str]]:
     configs: dict[str, dict[str, int | str]] = {}
     for text in texts:
@@ -79,16 +85,23 @@ def open_model(
     offload: list[str] | None,
     dtype: str | None,
     config: list[str] | None,
+    tuning: Path | None,
     **options: Any,
 ) -> Executable:
     """Loads an executable, or compiles an ONNX model."""
     if is_executable(model):
-        refuse_options(model, "already compiled", target=target, offload=offload, dtype=dtype, config=config)
+        refuse_options(
+            model, "already compiled", target=target, offload=offload, dtype=dtype, config=config, tuning=tuning
+        )
         return relaxvm.load(model)
-    backends = [name.strip() for names in offload or [] for name in names.split(",") if name.strip()]
-    options |= {"offload": backends, "dtype": dtype, "configs": parse_configs(config) if config else None}
+    options |= {"offload": parse_offload(offload), "dtype": dtype, "configs": parse_configs(config) if config else None}
     with _showing_progress() as progress:
-        return relaxvm.compile(model, target or "llvm", shapes=shapes, progress=progress, **options)
+        executable = relaxvm.compile(
+            model, target or "llvm", shapes=shapes, tuning=tuning, progress=progress, **options
+        )
+    if tuning:
+        print(f"tuned {executable._tuned_count()} of {len(executable._kernels)} kernels", file=sys.stderr)
+    return executable
 
 
 def refuse_options(model: Path, what_it_is: str, **options: object) -> None:

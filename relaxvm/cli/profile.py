@@ -32,18 +32,26 @@ def profile(
     offload: options.Offload = None,
     dtype: options.Dtype = None,
     config: options.Configs = None,
+    tuning: options.Tuning = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
 ) -> None:
     """Time each call that a model makes. MODEL may also be a profile saved as .json, to show it in another format."""
-    options.check_not_overwriting(output, model, inputs)
+    options.check_not_overwriting(output, model, inputs, tuning)
     if model.suffix == ".json":
-        given = {"target": target, "offload": offload, "dtype": dtype, "config": config, "shape": shape}
+        given = {
+            "target": target,
+            "offload": offload,
+            "dtype": dtype,
+            "config": config,
+            "tuning": tuning,
+            "shape": shape,
+        }
         options.refuse_options(model, "a saved profile", inputs=inputs, explain=explain, threads=threads, **given)
         report = read_report(model)
     else:
         shapes = options.parse_shapes(shape)
-        executable = options.open_model(model, shapes, target, offload, dtype, config)
+        executable = options.open_model(model, shapes, target, offload, dtype, config, tuning, threads=threads)
         args, vm = given_or_seeded(executable, inputs, shapes).values(), VirtualMachine(executable, threads=threads)
         measure = relaxvm.explain if explain or format == "html" else VirtualMachine.profile
         report = measure(vm, "main", *args, repeat=repeat, warmup=warmup)

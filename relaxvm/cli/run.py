@@ -20,14 +20,17 @@ def run(
     offload: options.Offload = None,
     dtype: options.Dtype = None,
     config: options.Configs = None,
+    tuning: options.Tuning = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
     cuda_graph: options.CudaGraph = False,
 ) -> None:
     """Run a model, and save or print its outputs."""
-    options.check_not_overwriting(output, model, inputs)
+    options.check_not_overwriting(output, model, inputs, tuning)
     arrays = read_arrays(inputs) if inputs else {}
-    executable = options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config)
+    executable = options.open_model(
+        model, options.parse_shapes(shape), target, offload, dtype, config, tuning, threads=threads
+    )
     results = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph).run(arrays)
     named = {spec.name: result for spec, result in zip(executable.outputs, results, strict=True)}
     if output:

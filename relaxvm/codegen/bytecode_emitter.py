@@ -173,6 +173,8 @@ class _Emitter:
         op, attrs = node.op, node.attrs
         if op is ops.RESHAPE:
             return [self.builtin("reshape", *args, self.shape(node.output.shape), blame=True)]
+        if op is ops.ASSEMBLE:
+            return args[:1]
         if op is CHECK:
             self._check(attrs["condition"])
             return []

@@ -42,11 +42,18 @@ class KernelTable:
         self.kernels: dict[Hashable, Kernel] = {}
         self.offloads: dict[str, Offload] = {}
         self.notes = Notes()
+        self._names: dict[Hashable, str] = {}
         self._offload_names: dict[Hashable, str] = {}
         self._name_counts: Counter[tuple[str, str]] = Counter()
 
+    def name(self, group: Region) -> str:
+        key = _structure(group, symbols_of(group))
+        if key not in self._names:
+            self._names[key] = self._numbered(name_of(group.nodes))
+        return self._names[key]
+
     def use(self, group: Region) -> KernelUse:
-        symbols = dims.in_order(group.free_symbols() | symbols_in([param.type for param in group.params]))
+        symbols = symbols_of(group)
         key = _structure(group, symbols)
         if key not in self.kernels:
             self.kernels[key] = self._build(group, symbols)
@@ -75,19 +82,31 @@ class KernelTable:
 
     def _build(self, group: Region, symbols: list[Symbol]) -> Kernel:
         workload, target = Workload(group), self.target
-        kernel = Kernel(self._numbered(name_of(group.nodes)), workload.buffers, symbols)
+        kernel = Kernel(self.name(group), workload.buffers, symbols)
         if isinstance(target, CudaTarget):
             choice = self._only_choice or gpu_templates.choose_template(workload)
             choice.emit(GpuBuilder(kernel), workload)
         else:
             choice = self._only_choice or templates.choose_template(workload, target)
             choice.emit(KernelBuilder(kernel, target), workload)
-        workload.settings.check_honoured(choice.template)
-        how = "forced" if forced(workload.anchor) else "generic" if choice.template == GENERIC else "default"
+        first, *later = workload.all_settings
+        first.close(choice.template, choice.rivals)
+        config = dict(first.chosen)
+        for number, (settings, template) in enumerate(zip(later, ("windows", "conv"), strict=False), 2):
+            settings.close(template, ())
+            config |= {f"{name}{number}": value for name, value in settings.chosen.items()}
+        how = "generic" if choice.template == GENERIC else "default"
+        how = "tuned" if first.is_tuned else "forced" if any(map(forced, workload.anchors)) else how
         flops = notes.formula(cost.flops(group.nodes), symbols)
+        part = notes.formula(workload.result.tensor.nbytes, symbols) if workload.result not in group.results else 0
+        saving = cost.winograd_saving(workload.anchor) if workload.anchor else 1
         texts = notes.describe(group), format_kernel(kernel)
-        self.notes.kernels[kernel.name] = KernelNote(choice.template, workload.settings.chosen, how, flops, *texts)
+        self.notes.kernels[kernel.name] = KernelNote(choice.template, config, how, flops, *texts, part, saving)
         return kernel
+
+
+def symbols_of(group: Region) -> list[Symbol]:
+    return dims.in_order(group.free_symbols() | symbols_in([param.type for param in group.params]))
 
 
 def _structure(group: Region, symbols: list[Symbol]) -> Hashable:

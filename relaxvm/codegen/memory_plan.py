@@ -23,13 +23,14 @@ def plan_memory(region: Region) -> dict[Value, Slot]:
     owner: dict[Value, Value] = {}  # from a view to the kernel result whose storage it shares
     last_use: dict[Value, int] = {}
     escaping: set[Value] = set()
+    whole_of = {part: node.output for node in region.nodes if node.op is ops.ASSEMBLE for part in node.inputs}
     for position, node in enumerate(region.nodes):
         used = [owner[value] for value in node.uses() if value in owner]
         last_use.update(dict.fromkeys(used, position))
         if node.op in ops.KERNELS:
-            owner[node.output] = node.output
-            last_use[node.output] = position
-        elif node.op is ops.RESHAPE and used:
+            owner[node.output] = whole_of.get(node.output, node.output)
+            last_use[owner[node.output]] = position
+        elif node.op in (ops.RESHAPE, ops.ASSEMBLE) and used:
             owner[node.output] = used[0]
         elif node.outputs:
             escaping.update(used)  # a branch, a loop or a tuple may hand it on under another name
@@ -45,8 +46,11 @@ def plan_memory(region: Region) -> dict[Value, Slot]:
         if node.defines:
             later_symbols = later_symbols.difference(node.defines)
         if node.op in ops.KERNELS:
-            size, is_shared = node.output.tensor.nbytes, node.output not in escaping
-            slots[node.output] = (is_shared and _reuse(free, size)) or Slot(size, later_symbols, is_shared)
+            whole = owner[node.output]
+            size, is_shared = whole.tensor.nbytes, whole not in escaping
+            if whole not in slots:
+                slots[whole] = (is_shared and _reuse(free, size)) or Slot(size, later_symbols, is_shared)
+            slots[node.output] = slots[whole]
         free += (slots[value] for value in dying.get(position, []) if slots[value].is_shared)
     return slots
 

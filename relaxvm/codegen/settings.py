@@ -1,4 +1,4 @@
-"""What a template is free to choose. A user or a tuning database may choose for it."""
+"""What a template is free to choose. A user or the tuner may choose for it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ T = TypeVar("T", int, str)
 
 
 class Tuned(dict[str, Any]):
-    """A node's config that came from a tuning database, not from the user."""
+    """A config from the tuner. What does not apply is passed over, not refused, and `outcome` shows what was done."""
+
+    outcome: Settings | None = None
 
 
 def forced(node: Node | None) -> Mapping[str, Any]:
@@ -20,10 +22,11 @@ def forced(node: Node | None) -> Mapping[str, Any]:
 
 
 class Settings:
-    """Notes each choice made for one kernel, and the values worth trying instead, which are the tuner's space."""
+    """Notes each choice made for one anchor, and the values worth trying instead, which are the tuner's space."""
 
     def __init__(self, node: Node | None) -> None:
         self._node = node
+        self.is_tuned = node is not None and isinstance(node.config, Tuned)
         self.chosen: dict[str, Any] = {}
         self.options: dict[str, list[Any]] = {}
 
@@ -31,25 +34,36 @@ class Settings:
         value: T = forced(self._node).get(name, default)
         if name in forced(self._node) and (type(value) is not type(default) or value not in allowed):
             values = f"{allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else ", ".join(map(str, allowed))
-            raise self._error(f"{name} must be one of {values}, not {value!r}")
+            self._refuse(f"{name} must be one of {values}, not {value!r}")
+            value = default
         self.chosen[name] = value
         self.options[name] = sorted({value, default, *(allowed if promising is None else promising)})
         return value
 
     def pick_size(self, name: str, default: int, most: int) -> int:
-        """A block's size, which may be tried from a quarter of its default to four times it."""
-        scaled = (round(default * 2 ** (power / 2)) for power in range(-4, 5))
-        return self.pick(name, default, range(1, 2**20 + 1), [min(max(size, 1), max(most, 1)) for size in scaled])
+        """A block's size. Those up to four times smaller or larger are worth trying, but none above `most`."""
+        value = self.pick(name, default, range(1, 2**14 + 1), ())
+        scaled = (round(value * 2 ** (power / 2)) for power in range(-4, 5))
+        self.options[name] = sorted({value, *(max(min(size, most, 2**14), 1) for size in scaled)})
+        return value
 
-    def check_honoured(self, template: str) -> None:
+    def close(self, template: str, rivals: Sequence[str]) -> None:
+        """Checks that all that was asked for has been done."""
+        self.options["template"] = [template, *rivals]
         actual = {"template": template, **self.chosen}
         for name, value in forced(self._node).items():
             if name not in actual:
-                raise self._error(f"the template '{template}' has no '{name}'; it has {', '.join(actual)}")
-            if actual[name] != value:
-                raise self._error(f"its {name} cannot be {value!r}; it is {actual[name]!r}")
+                self._refuse(f"the template '{template}' has no '{name}'; it has {', '.join(actual)}")
+            elif actual[name] != value:
+                self._refuse(f"its {name} cannot be {value!r}; it is {actual[name]!r}")
+        if self._node and isinstance(self._node.config, Tuned):
+            self._node.config.outcome = self
 
-    def _error(self, fault: str) -> Error:
-        assert self._node is not None
-        label = self._node.sources[0] if self._node.sources else self._node.op.name
-        return Error(f"cannot force the config of {label}: {fault}")
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"template": self.options["template"][0], **self.chosen}
+
+    def _refuse(self, fault: str) -> None:
+        if self._node and not self.is_tuned:
+            label = self._node.sources[0] if self._node.sources else self._node.op.name
+            raise Error(f"cannot force the config of {label}: {fault}")

@@ -57,10 +57,6 @@ class StatementBuilder:
             destination.is_mutable = True
         self.add(Assign(destination, scalar.cast(value, destination.dtype)))
 
-    def keep(self, place: Load, value: Expr) -> Load:
-        self.assign(place, value)
-        return place
-
     @contextmanager
     def _nested(self, statement: For | If) -> Iterator[None]:
         self.add(statement)
@@ -157,5 +153,7 @@ class KernelBuilder(StatementBuilder):
         """Computes a few vectors before storing any, so that long chains of arithmetic can be interleaved."""
         for start in range(0, len(elements), TOGETHER):
             group = elements[start : start + TOGETHER]
-            for place, value in [(place, self.var("value", value, lane) if is_slow(value) else value) for place, value in group]:
+            for place, value in [
+                (place, self.var("value", value, lane) if is_slow(value) else value) for place, value in group
+            ]:
                 self.assign(place, value)

@@ -11,7 +11,7 @@ from relaxvm import dtypes
 from relaxvm.codegen.settings import Settings
 from relaxvm.codegen.tir import Buffer, Load
 from relaxvm.ir import dims, ops, scalar
-from relaxvm.ir.axes import permuted
+from relaxvm.ir.axes import permuted, replaced
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Region, Value
 from relaxvm.ir.primitive import Kind, Site
@@ -47,18 +47,21 @@ class Workload:
         self.output = Buffer("out", self.result.dtype, self.result.tensor.size)
         self.buffers = [*self._buffers.values(), self.output]
         self._places = {value: _dense(buffer, value.shape) for value, buffer in self._buffers.items()}
-        self._destination = _dense(self.output, self.result.shape)
+        self._destination = whole = _dense(self.output, self.result.shape)
+        if place := self.result.producer(ops.PLACE):
+            axis, first, self.result = place.attrs["axis"], place.attrs["first"], place.inputs[0]
+            self._destination = lambda index: whole(replaced(index, axis, index[axis] + first))
         self.anchors = [node for node in group.nodes if node.op.kind is Kind.ANCHOR]
         self.anchor = self.anchors[0] if self.anchors else None
-        self.settings = Settings(self.anchor)
+        self.all_settings = [Settings(anchor) for anchor in self.anchors] or [Settings(None)]
+        self.settings = self.all_settings[0]
 
     def stage(self, number: int, source: Place | None, destination: Place | None) -> Workload:
         """One anchor of a chain, with its epilogue. It meets its neighbours in scratch memory."""
         stage = copy.copy(self)
-        stage.anchor = self.anchors[number]
+        stage.anchor, stage.settings = self.anchors[number], self.all_settings[number]
         if source:
             stage._places = self._places | {stage.anchor.inputs[0]: source}
-            stage.settings = Settings(None)
         if destination:
             stage.result, stage._destination = self.anchors[number + 1].inputs[0], destination
         return stage

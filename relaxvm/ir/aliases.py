@@ -18,6 +18,7 @@ def add(value: Value, aliases: Iterable[Alias]) -> None:
     if not new or value.data is not None:
         return
     value.aliases = tuple(sorted([*value.aliases, *new], key=lambda alias: len(alias.steps)))
+    new = [alias for alias in new if not alias.is_part]
     if node := value.producer(ops.TRANSPOSE):
         add(node.inputs[0], (alias.then("transpose", inverse(node.attrs["perm"])) for alias in new))
     elif node := value.producer(ops.RESHAPE):
@@ -34,6 +35,8 @@ def spread_forward(body: Region) -> None:
 
 
 def _through(node: Node, alias: Alias) -> Alias | None:
+    if alias.is_part:
+        return None
     if node.op is ops.TRANSPOSE:
         return alias.then("transpose", node.attrs["perm"])
     if node.op is ops.RESHAPE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from relaxvm.ir import dims, ops
@@ -15,6 +16,11 @@ _PER_ELEMENT = {ops.SOFTMAX: 5, ops.LAYER_NORM: 5, ops.CAST: 0}
 def flops(nodes: Iterable[Node]) -> Dim:
     """A multiply-add counts as two, and any other operation on an element as one."""
     return sum(map(_flops, nodes))
+
+
+def winograd_saving(node: Node) -> float:
+    pairs = zip(ops.winograd_of(node), node.attrs.get("window", ()), strict=False)
+    return math.prod(window.size * axis.outputs / (axis.points * axis.phases) for axis, window in pairs)
 
 
 def _flops(node: Node) -> Dim:

@@ -35,6 +35,14 @@ class Alias(NamedTuple):
         is_repeated = step == "reshape" and self.steps and self.steps[-1][0] == step
         return Alias(self.name, (*self.steps[: -1 if is_repeated else None], (step, tuple(sizes))))
 
+    def within(self, axis: int, first: int) -> Alias:
+        """For a value of which this is only a part. No step can follow."""
+        return self.then("within", (axis, first))
+
+    @property
+    def is_part(self) -> bool:
+        return bool(self.steps) and self.steps[-1][0] == "within"
+
 
 @dataclass(eq=False, repr=False)
 class Value:

@@ -78,5 +78,7 @@ def weighted_sum(factors: Sequence[float], terms: Sequence[Expr]) -> Expr:
     (factor, total), *rest = sorted(pairs, key=lambda pair: pair[0] != 1)
     total = total if factor == 1 else total * factor
     for factor, term in rest:
-        total = total + term if factor == 1 else total - term if factor == -1 else scalar.apply("fma", term, factor, total)
+        total = (
+            total + term if factor == 1 else total - term if factor == -1 else scalar.apply("fma", term, factor, total)
+        )
     return total

@@ -81,7 +81,7 @@ class _Fusion:
         """The longest run of nodes from the anchor of which only the last is used elsewhere."""
         members, best = [anchor], 1
         waiting: list[int] = []  # the positions of the members' users
-        while len(members) < MAX_GROUP_SIZE // 2 and members[-1].op is not ops.TRANSPOSE:
+        while len(members) < MAX_GROUP_SIZE // 2 and members[-1].op not in (ops.TRANSPOSE, ops.PLACE):
             for user in self.users[members[-1].output]:
                 position = len(self.positions) if user is None else self.positions[user]
                 if position not in waiting:
@@ -90,7 +90,7 @@ class _Fusion:
                 break
             node = self.region.nodes[heapq.heappop(waiting)]
             is_elementwise = node.op.kind is Kind.ELEMENTWISE and node.output.shape == anchor.output.shape
-            if node in self.access or not (is_elementwise or _can_store_through(anchor, node)):
+            if node in self.access or not (is_elementwise or node.op is ops.PLACE or _can_store_through(anchor, node)):
                 break
             members.append(node)
             if not waiting:
@@ -101,8 +101,13 @@ class _Fusion:
         users = self.users[node.output]
         accesses = [self._access_through(user, node.output) if user in self.access else None for user in users]
         access = accesses[0] if accesses else None
-        if access is None or any(other is not access for other in accesses):
+        if access is None or any(other is None or other.members is not access.members for other in accesses):
             return None
+        if any(other is not access for other in accesses):
+            # One kernel reads it in several ways, which is free only if it just moves elements.
+            if node.op not in (ops.TRANSPOSE, ops.RESHAPE, ops.SLICE):
+                return None
+            access = _Access(access.members, True, all(other and other.can_transpose for other in accesses))
         if node.op is ops.UNPACK:
             return access  # whatever the group's size: templates read the panels themselves
         if node.op is ops.RESHAPE:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from relaxvm.errors import Error
@@ -17,17 +17,18 @@ from relaxvm.vm.notes import KernelNote, Notes
 from relaxvm.vm.report import Count, Ratio, Report, Row
 
 _MATTERS_PERCENT, _MATTERS_MICROSECONDS, _FAR_UNDER_PERCENT = 5, 50, 30
-_WINOGRAD_SAVING = 4  # it does a quarter of the multiplications that are counted
 
 
 class _Tally:
     """An observer that notes each kernel's work, and when each tensor that kernels write is alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernels: Mapping[str, KernelNote]) -> None:
+        self._kernels = kernels
         self.calls: list[tuple[Call, list[int], int]] = []  # with its integer operands, and the bytes that it moves
         self.allocated = 0
         self._lives: list[list[int]] = []  # the first call, the last, and the size
         self._latest: dict[int, list[int]] = {}  # by address
+        self._missing: dict[int, int] = {}  # likewise: the bytes yet to be written of a tensor made in parts
 
     def __call__(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
         result = perform()
@@ -36,13 +37,18 @@ class _Tally:
         if call.is_kernel:
             _, tensors, numbers = KernelCall.of(call, args)
             inputs, outputs = (tensors[:-1], tensors[-1:]) if call.writes_output else (tensors, result)
-            written, now = sum(tensor.nbytes for tensor in outputs), len(self.calls)
+            part = notes.evaluate(self._kernels.get(call.callee, KernelNote()).part, numbers)
+            written, now = part or sum(tensor.nbytes for tensor in outputs), len(self.calls)
             # A lookup reads no more of its table than it needs.
             read = sum(min(tensor.nbytes, written) if call.lookups else tensor.nbytes for tensor in inputs)
             self.calls.append((call, numbers, read + written))
             for life in filter(None, (self._latest.get(tensor.storage.address) for tensor in inputs)):
                 life[1] = now
             for tensor in outputs:
+                if (missing := self._missing.pop(tensor.storage.address, tensor.nbytes)) > part > 0:
+                    self._missing[tensor.storage.address] = missing - part
+                if missing < tensor.nbytes:
+                    continue  # its life began with its first part
                 self._lives.append(life := [now, now, tensor.nbytes])
                 self._latest[tensor.storage.address] = life
         return result
@@ -60,11 +66,13 @@ def explain(vm: VirtualMachine, name: str, *args: Any, repeat: int = 10, warmup:
     """Like `vm.profile`, with more columns, the memory used, and warnings. It first measures the machine."""
     if not isinstance(vm, VirtualMachine):
         raise Error(f"expected a VirtualMachine, but got {type(vm).__name__}")
-    profile, executable, tally = vm.profile(name, *args, repeat=repeat, warmup=warmup), vm._executable, _Tally()
+    profile, executable = vm.profile(name, *args, repeat=repeat, warmup=warmup), vm._executable
+    kernels = Notes.unpack(executable._notes).kernels
+    tally = _Tally(kernels)
     with vm._receiving(name, args) as (context, inputs):
         context.interpret(name, inputs, tally)
         device = context.device
-    kernels, constants = Notes.unpack(executable._notes).kernels, sum(array.nbytes for array in executable._constants)
+    constants = sum(array.nbytes for array in executable._constants)
     roof = roofline.measure(executable._platform, device.name, device.threads, constants + tally.peak())
     rows = [row for row in profile.calls if not report.is_builtin(row)]
     for row, (call, numbers, size) in zip(rows, tally.calls, strict=False):
@@ -87,7 +95,7 @@ def explain(vm: VirtualMachine, name: str, *args: Any, repeat: int = 10, warmup:
 
 def _work(microseconds: float, flops: int, size: int, note: KernelNote, roof: roofline.Roofline) -> Row:
     nanoseconds = max(microseconds * 1e3, 1)
-    computing = flops / (_WINOGRAD_SAVING if note.template == "winograd" else 1) / roof.gflops
+    computing = flops / note.saving / roof.gflops
     moving = size / roof.gigabytes_per_second
     return {
         report.FLOPS: Count(flops),

@@ -11,7 +11,10 @@ from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.vm.executable import Executable
 
-_FIRST_AXIS_SIZE, _OTHER_AXIS_SIZE = 1, 128  # for dynamic dimensions: a batch, then a length or an image's side
+
+def usual_size(axis: int) -> int:
+    """Of a dynamic dimension: a batch, and after it a length or an image's side."""
+    return 128 if axis else 1
 
 
 def seeded_inputs(executable: Executable, shapes: Mapping[str, Sequence[int | str]] | None = None) -> dict[str, Any]:
@@ -27,7 +30,7 @@ def seeded_inputs(executable: Executable, shapes: Mapping[str, Sequence[int | st
     random, arrays = np.random.default_rng(0), {}
     for name, dtype, declared in executable.inputs:
         shape = [
-            dim if isinstance(dim, int) else sizes.setdefault(dim, _OTHER_AXIS_SIZE if axis else _FIRST_AXIS_SIZE)
+            dim if isinstance(dim, int) else sizes.setdefault(dim, usual_size(axis))
             for axis, dim in enumerate(shapes.get(name, declared))
         ]
         try:

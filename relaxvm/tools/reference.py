@@ -57,23 +57,31 @@ def _feeds(graph: onnx.GraphProto, session: Any, inputs: Mapping[str, np.ndarray
 
 
 class Counterpart(NamedTuple):
-    """The reference's tensor that a kernel's output holds."""
+    """The reference's tensor that a kernel's output holds, or that a part of it does."""
 
     name: str
     original: np.ndarray
     steps: list[tuple[str, list[int]]]
+    region: tuple[Any, ...] = (...,)
 
     @staticmethod
     def find(
         held: Sequence[Any], numbers: Sequence[int], shape: tuple[int, ...], tensors: Mapping[str, np.ndarray]
-    ) -> Counterpart | None:
-        for name, formulas in held:
-            if name in tensors:
-                steps = [(step, [notes.evaluate(size, numbers) for size in sizes]) for step, sizes in formulas]
-                with suppress(ValueError):  # another file may mean something else by the name
-                    if (found := Counterpart(name, tensors[name], steps)).stages()[-1].shape == shape:
-                        return found
-        return None
+    ) -> list[Counterpart]:
+        """One for the whole output if there is one, and otherwise one for each part."""
+        parts: dict[tuple[int, ...], Counterpart] = {}
+        for name, formulas in (item for item in held if item[0] in tensors):
+            steps = [(step, [notes.evaluate(size, numbers) for size in sizes]) for step, sizes in formulas]
+            within = tuple(steps.pop()[1]) if steps and steps[-1][0] == "within" else ()
+            with suppress(ValueError, IndexError):  # another file may mean something else by the name
+                found = Counterpart(name, tensors[name], steps)
+                laid_out = found.stages()[-1].shape
+                if within:
+                    axis, first = within
+                    found = found._replace(region=(*[slice(None)] * axis, slice(first, first + laid_out[axis])))
+                if np.broadcast_to(0, shape)[found.region].shape == laid_out:
+                    parts.setdefault(within, found)
+        return [parts[()]] if () in parts else list(parts.values())
 
     def stages(self) -> list[np.ndarray]:
         """From the reference's layout to the kernel's."""
@@ -86,7 +94,8 @@ class Counterpart(NamedTuple):
                 arrays.append(last.transpose(sizes) if step == "transpose" else last.reshape(sizes))
         return arrays
 
-    def undo_layout(self, array: np.ndarray) -> np.ndarray:
+    def undo_layout(self, output: np.ndarray) -> np.ndarray:
+        array: np.ndarray = output[self.region]
         for (step, sizes), earlier in zip(self.steps[::-1], self.stages()[-2::-1], strict=False):
             if step == "pad":
                 array = array[tuple(map(slice, earlier.shape))]

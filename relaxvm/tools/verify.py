@@ -50,7 +50,7 @@ def verify(
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise Error(f"tolerance must be a relative error that is not negative, not {tolerance!r}")
-    executable = _build(model, reference, options)
+    executable = _build(model, reference, threads, options)
     given = seeded_inputs(executable, options.get("shapes")) if inputs is None else inputs
     arrays = arguments.as_arrays(executable.inputs, arguments.in_order(executable.inputs, given))
     if not executable._notes:
@@ -78,13 +78,13 @@ def verify(
     return found
 
 
-def _build(model: Any, reference: Any, options: Mapping[str, Any]) -> Executable:
+def _build(model: Any, reference: Any, threads: int | None, options: Mapping[str, Any]) -> Executable:
     if isinstance(model, str | os.PathLike) and file_format.is_executable(model):
         model = file_format.load(model)
     if not isinstance(model, Executable):
         from relaxvm.pipeline import compile
 
-        return compile(model, **options)
+        return compile(model, threads=threads, **options)
     if reference is None:
         raise Error("an executable needs a reference: the ONNX model that it should agree with")
     for option in options.keys() - {"shapes"}:
@@ -128,7 +128,7 @@ class _Checker:
         self._random = np.random.default_rng(0)
         self._is_half = False  # whether anything since the last checked call was float16
 
-    def _counterpart(self, call: KernelCall) -> Counterpart | None:
+    def _counterparts(self, call: KernelCall) -> list[Counterpart]:
         return Counterpart.find(self._held.get(id(call.call), ()), call.numbers, call.tensors[-1].shape, self._tensors)
 
     def run(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
@@ -148,13 +148,15 @@ class _Checker:
         check = Check(len(self.checks), call.call.callee, [node.name for node in call.call.nodes], tolerance)
         self.checks.append(check)
         key = f"{check.number:04}-{check.name}"
-        if counterpart := self._counterpart(call):
+        counterparts = self._counterparts(call)
+        counterpart = max(counterparts, key=lambda part: _errors(part.undo_layout(ours), part.original), default=None)
+        if counterpart:  # of several, the worst speaks for the call
             ours = counterpart.undo_layout(ours)
             check.tensor, check.unchecked_before = counterpart.name, [item.name for item in self._unchecked]
             check.accumulated_error, _, check.non_finite = _errors(ours, counterpart.original)
             self._by_call[id(call.call)], self._unchecked, self._is_half = check, [], False
         else:
-            check.non_finite = int((~np.isfinite(ours)).sum())
+            check.non_finite = 0 if self._kernels[check.name].part else int((~np.isfinite(ours)).sum())
             self._unchecked.append(check)
         if self._save:
             self._save(key, ours)
@@ -188,14 +190,18 @@ class _Checker:
     ) -> Any:
         result = perform()
         check = self._by_call.get(id(call))
-        if check and (counterpart := self._counterpart(kernel_call := KernelCall.of(call, args))):
-            output, right = kernel_call.tensors[-1], counterpart.stages()[-1]
+        if check and (parts := self._counterparts(kernel_call := KernelCall.of(call, args))):
+            output = kernel_call.tensors[-1]
+            contents, rights = output.numpy().copy(), [part.stages()[-1] for part in parts]
             if check.own_error is None:
-                check.own_error, check.worst_element, _ = _errors(output.numpy(), right)
+                errors = [_errors(contents[part.region], right) for part, right in zip(parts, rights, strict=True)]
+                check.own_error, check.worst_element, _ = map(max, zip(*errors, strict=True))
             if check.is_faulty:
-                kept[check.number] = output.numpy().copy()
-            with np.errstate(all="ignore"):
-                right = np.array(right, output.dtype, order="C")
-            replacement = self._device.upload(self._nudged(right) if is_nudged else right)
+                kept[check.number] = np.concatenate([contents[part.region].ravel() for part in parts])
+            for part, right in zip(parts, rights, strict=True):
+                with np.errstate(all="ignore"):
+                    rounded = np.array(right, output.dtype)
+                contents[part.region] = self._nudged(rounded) if is_nudged else rounded
+            replacement = self._device.upload(contents)
             self._device.copy(output.storage.address, replacement.storage.address, output.nbytes)
         return result

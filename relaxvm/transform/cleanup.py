@@ -81,11 +81,8 @@ def separate_results(body: Region) -> None:
         stored = result
         while view := stored.producer(ops.RESHAPE):
             stored = view.inputs[0]
-        if (
-            stored in taken
-            or stored.node is None
-            or (stored.node.op.kind is Kind.VM and stored.node.op not in ops.KERNELS)
-        ):
+        node = stored.node
+        if stored in taken or node is None or (node.op.kind is Kind.VM and node.op not in (*ops.KERNELS, ops.ASSEMBLE)):
             with collecting() as nodes, attributed_to(*(result.node.sources if result.node else ())):
                 body.results[position] = emit(ops.COPY, result)
             body.nodes += nodes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from relaxvm import dtypes
-from relaxvm.ir import ops
+from relaxvm.ir import dims, ops
 from relaxvm.ir.graph import Node, Region, Value
 from relaxvm.ir.patterns import scalar_constant
 from relaxvm.transform.rewrite import Rules, Uses, rewrite
@@ -41,7 +41,18 @@ def _expand_small_power(node: Node, uses: Uses) -> Value | None:
     return x if exponent == 1 else x * x if exponent == 2 else x * x * x if exponent == 3 else None
 
 
+def _gather_as_slice(node: Node, uses: Uses) -> Value | None:
+    """One constant position needs no check at run time."""
+    (x, positions), axis = node.inputs, node.attrs["axis"]
+    position = positions.data.item() if positions.data is not None and positions.data.size == 1 else None
+    if not isinstance(position, int) or not dims.at_most(max(position + 1, -position), x.shape[axis]):
+        return None
+    first = position if position >= 0 else x.shape[axis] + position
+    return ops.reshape(ops.slice_axis(x, axis, first, first + 1), node.output.shape)
+
+
 _RULES: Rules = {
+    ops.GATHER: [_gather_as_slice],
     ops.RESHAPE: [merge_reshapes],
     ops.multiply.op: [_drop_factor_of_one],
     ops.divide.op: [_drop_factor_of_one, _divide_by_power_of_two],

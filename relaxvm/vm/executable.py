@@ -11,6 +11,7 @@ import numpy as np
 
 from relaxvm.errors import Error, Source
 from relaxvm.vm.bytecode import Function, TensorSpec, disassemble
+from relaxvm.vm.notes import Notes
 
 CUDA_TRIPLE = "nvptx64-nvidia-cuda"
 
@@ -97,9 +98,14 @@ class Executable:
             f"Constants: {len(self._constants)}, of {sum(array.nbytes for array in self._constants)} bytes",
             f"Kernels:   {len(self._kernels)}, of {code_size} bytes",
         ]
+        if tuned := self._tuned_count():
+            lines.append(f"Tuned:     {tuned} of {len(self._kernels)} kernels")
         for backend, count in Counter(offload.backend for offload in self._offloads.values()).items():
             lines.append(f"Offloaded: {count} distinct subgraphs, to {backend}")
         return "\n".join(lines)
+
+    def _tuned_count(self) -> int:
+        return sum(note.choice == "tuned" for note in Notes.unpack(self._notes).kernels.values())
 
     def __repr__(self) -> str:
         return f"<Executable {'; '.join(function.signature() for function in self._functions.values())}>"

@@ -29,7 +29,7 @@ from relaxvm.vm.bytecode import (
 from relaxvm.vm.executable import Executable, Kernel, Offload, Platform, Refusal
 
 MAGIC = b"\x89RVM\r\n\x1a\n"
-VERSION = 2
+VERSION = 3
 
 # The magic, the version, the CRC-32 of all that follows, the manifest's size and the data's size.
 _HEADER = struct.Struct("<8sIIQQ")

@@ -18,10 +18,12 @@ Formula = Any
 class KernelNote:
     template: str = ""
     config: dict[str, Any] = field(default_factory=dict)
-    choice: str = ""  # "default", "forced", "generic" or "library"
+    choice: str = ""  # "default", "tuned", "forced", "generic" or "library"
     flops: Formula = 0
     graph: str = ""
     tir: str = ""
+    part: Formula = 0  # how many bytes it writes, if they are only a part of its output
+    saving: float = 1  # how many times fewer multiplications it does than `flops` counts
 
     @property
     def settings(self) -> str:
@@ -33,6 +35,7 @@ class Notes:
     kernels: dict[str, KernelNote] = field(default_factory=dict)
     # By the position of a call in `main`: the model's tensors that its output holds. Each is a name, and the steps
     # that turn that tensor into the output: ["transpose", axes], or ["reshape" or "pad", formulas for the new shape].
+    # A last step ["within", [axis, first]] says where it lies in an output that holds more.
     tensors: dict[str, list[Any]] = field(default_factory=dict)
 
     def packed(self) -> bytes:
@@ -42,6 +45,8 @@ class Notes:
     def unpack(data: bytes) -> Notes:
         """An executable of format version 1 has none."""
         stored = json.loads(zlib.decompress(data)) if data else {"kernels": {}, "tensors": {}}
+        for note in stored["kernels"].values():
+            note.setdefault("saving", 4 if note["template"] == "winograd" else 1)  # version 2 had only F(4x4, 3x3)
         return Notes({name: KernelNote(**note) for name, note in stored["kernels"].items()}, stored["tensors"])
 
 

@@ -43,7 +43,8 @@ def choose_template(workload: Workload, target: Target) -> Choice:
         return Choice("winograd", partial(winograd.winograd, tile=tile), ("conv",))
     if len(workload.anchors) > 1:
         return Choice("bands", partial(bands.bands, tile=tile), ("conv",))
-    return Choice("conv", partial(conv.conv, tile=tile), ("winograd",) * bool(panels and winograd_plan.candidates(anchor)))
+    rivals = ("winograd",) * bool(panels and winograd_plan.candidates(anchor))
+    return Choice("conv", partial(conv.conv, tile=tile), rivals)
 
 
 def choose_packing(node: Node, target: Target, allow_winograd: bool) -> ops.Packing:

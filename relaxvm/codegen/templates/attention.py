@@ -86,7 +86,9 @@ def attention(k: KernelBuilder, workload: Workload, tiles: Sequence[Tile]) -> No
         # A loop over the rows for each step, so that one row's latency hides behind the next row's work.
         for results, combiner, term in ((peaks, "larger", biased), (sums, "add", power)):
             for row in k.range("row", rows):
-                k.assign(results[row], reduce_along(k, combiner, dtype, keys, partial(term, row), keep=partial(scores, row)))
+                k.assign(
+                    results[row], reduce_along(k, combiner, dtype, keys, partial(term, row), keep=partial(scores, row))
+                )
 
         for panel in k.range("panel", dims.ceildiv(features, output_tile.width)):
             registers = RegisterTile(k, output_tile, dtype)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from relaxvm import dtypes
+from relaxvm.codegen.choice import GENERIC
 from relaxvm.codegen.settings import forced
 from relaxvm.codegen.target import Target
 from relaxvm.codegen.templates import conv, tiling, windows
@@ -33,13 +34,16 @@ def stages_to_chain(anchors: Sequence[Node], target: Target) -> int:
     first, window, *rest = anchors
     wanted = forced(first)
     is_direct = first.op is ops.CONV and first.attrs["groups"] == 1 and not ops.winograd_of(first)
-    if not (is_direct and first.output.rank == 4 and _is_packed(first) and _keeps_channels(window)) or forced(window):
+    if not (is_direct and first.output.rank == 4 and _is_packed(first) and _keeps_channels(window)):
         return 1
-    if wanted.get("template", "conv" if wanted else "bands") != "bands":
+    if wanted.get("template", "conv" if wanted or forced(window) else "bands") != "bands":
         return 1
-    can_project = bool(rest) and _is_projection(rest[0]) and not forced(rest[0]) and not _is_small(first)
-    is_large = dims.estimate(window.output.tensor.nbytes // window.output.shape[0]) > target.l2_bytes // 2
-    return 3 if can_project and wanted.get("stages", 3 if is_large else 2) == 3 else 2
+    if forced(window).get("template") == GENERIC:
+        return 1
+    if not rest or not _is_projection(rest[0]) or _is_small(first) or forced(rest[0]).get("template") == GENERIC:
+        return 2
+    is_large = dims.estimate(dims.product(window.output.shape[1:])) * 4 > target.l2_bytes // 2
+    return 3 if wanted.get("stages", 3 if is_large and (wanted or not forced(rest[0])) else 2) == 3 else 2
 
 
 def _is_packed(node: Node) -> bool:
@@ -104,7 +108,13 @@ class _Bands:
         count = dims.ceildiv(self.height, height)
         with k.parallel([self.batch, count], cycles) as (image, band):
             number = image * (count + 1) + band
-            self._band(image, band, k.let("height", height), last < scalar.index_value(number - 1), last > scalar.index_value(number - 1))
+            self._band(
+                image,
+                band,
+                k.let("height", height),
+                last < scalar.index_value(number - 1),
+                last > scalar.index_value(number - 1),
+            )
             k.assign(last, scalar.index_value(number))
 
     def _band(self, image: Dim, band: Dim, height: Dim, *jumps: Expr) -> None:
@@ -174,7 +184,8 @@ class _Bands:
         stage, (node,) = self.workload.stage(2, source, None), self.projection
         panels = stage.panels(node.inputs[1])
         assert panels is not None
-        tile = conv.choose_tile(node, self.k.target, panels.shape[-1])
+        width = None if "vectors" in forced(node) else panels.shape[-1]
+        tile = tiling.pick_tile(stage.settings, conv.choose_tile(node, self.k.target, width))
         multiply = self._multiply(stage, tile, image, top, rows, self.tallest, None)
         for panel in self.k.range("panel", panels.shape[1]):
             multiply(panel)

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.target import Target
 from relaxvm.codegen.templates import tiling
-from relaxvm.codegen.templates.loops import fill_plane
 from relaxvm.codegen.templates.matmul import emit_rows_product
 from relaxvm.codegen.templates.patches import Patches
 from relaxvm.codegen.templates.product import Block, Product, emit_product
-from relaxvm.codegen.tir import Buffer
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element, Workload
-from relaxvm.ir import dims, scalar
+from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node
-from relaxvm.ir.scalar import Expr, Reader
+from relaxvm.ir.scalar import Expr
 from relaxvm.ir.window import Window
 
 

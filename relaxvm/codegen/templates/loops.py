@@ -15,6 +15,7 @@ Plane = Callable[[Dim, Dim], Element]
 
 _CYCLES_PER_ITEM = 4096  # of the parallel loop: enough to hide the cost of locating it
 _TOO_NARROW_FOR_VECTORS = 3
+_MOST_INTERLEAVED = 8  # columns
 
 
 def naive(k: KernelBuilder, workload: Workload) -> None:
@@ -51,6 +52,11 @@ def generic(k: KernelBuilder, workload: Workload) -> None:
     if across is None:
         width = dims.round_up(budget, lanes)
         height: Dim = max(budget // max(dims.estimate(columns), 1), 1)
+    elif dims.upper(columns) <= _MOST_INTERLEAVED and dims.upper(rows) <= _CYCLES_PER_ITEM:
+        width, height = (
+            _MOST_INTERLEAVED,
+            rows,
+        )  # whole, so that a row's bounds can settle which part of a concatenation it is in
     else:
         width, height = 16 * lanes, 4 * lanes
     grid = [*shape, dims.ceildiv(rows, height), dims.ceildiv(columns, width)]
@@ -75,12 +81,12 @@ def fill_plane(k: KernelBuilder, rows: Dim, columns: Dim, element: Plane, like: 
     sample = element(row_probe, column_probe)
     lanes = k.target.lanes(sample.value.dtype)
     done_rows: Dim = 0
-    if isinstance(columns, int) and columns <= _TOO_NARROW_FOR_VECTORS:
-        samples = [element(row_probe, column) for column in range(columns)]
-        if samples and all(_is_adjacent_down(item, row_probe, columns) for item in samples):
-            done_rows = rows * dims.is_less(lanes - 1, rows)
-            for top in _overlapping(k, rows, lanes):
-                _interleave(k, element, top, columns, lanes)
+    few = columns if isinstance(columns, int) and columns <= min(_MOST_INTERLEAVED, lanes - 1) else 0
+    if few and all(_is_adjacent_down(element(row_probe, column), row_probe, few) for column in range(few)):
+        done_rows = rows * dims.is_less(lanes - 1, rows)
+        for top in _overlapping(k, rows, lanes):
+            _interleave(k, element, top, few, lanes)
+    if isinstance(columns, int) and (columns <= _TOO_NARROW_FOR_VECTORS or done_rows != 0):
         for row in k.range("i", rows, start=done_rows):
             for column in range(columns):
                 k.assign(*element(row, column))
@@ -91,7 +97,9 @@ def fill_plane(k: KernelBuilder, rows: Dim, columns: Dim, element: Plane, like: 
             for left in _overlapping(k, columns, lanes):
                 _transpose_tile(k, element, top, left, lanes)
     for row in k.range("i", rows, start=done_rows):
-        for positions, lane in k.vector_groups(columns, lanes, like=like, unroll=TOGETHER if is_slow(sample.value) else 1):
+        for positions, lane in k.vector_groups(
+            columns, lanes, like=like, unroll=TOGETHER if is_slow(sample.value) else 1
+        ):
             k.store_all([element(row, position) for position in positions], lane)
 
 
@@ -117,7 +125,9 @@ def _interleave(k: KernelBuilder, element: Plane, top: Dim, columns: int, size: 
         sources = [divmod(part * size + at, columns) for at in range(size)]
         dealt = vectors[0]
         for column in range(1, columns):
-            picks = (size + row if own == column else row if column == 1 else at for at, (row, own) in enumerate(sources))
+            picks = (
+                size + row if own == column else row if column == 1 else at for at, (row, own) in enumerate(sources)
+            )
             dealt = k.var("dealt", Shuffle(dealt.dtype, dealt, vectors[column], tuple(picks)), lane)
         k.assign(start.buffer[start.offset + part * size + lane], dealt)
 
@@ -164,7 +174,8 @@ def _merge_axes(shape: Shape, element: Callable[[Shape], Element]) -> list[Shape
             break
         candidate = [*groups[: last - 1], groups[last - 1] + groups[last], *groups[last + 1 :]]
         probe = [Symbol("i", dims.product(group)) for group in candidate]
-        parts = scalar.walk(element(_expand(probe, candidate)[2:]).value)
+        destination, value = element(_expand(probe, candidate)[2:])
+        parts = [destination, *scalar.walk(value)]
         is_trivial = 1 in (dims.product(groups[last - 1]), dims.product(groups[last]))
         if is_trivial or all(
             dims.stride_of(dim, probe[last - 1]) is not None for part in parts for dim in part.indices()

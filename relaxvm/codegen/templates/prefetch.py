@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from relaxvm import dtypes
 from relaxvm.codegen.templates.tiling import Tile
-from relaxvm.codegen.tir import Load, Prefetch
+from relaxvm.codegen.tir import Buffer, Load, Prefetch
 from relaxvm.codegen.tir_builder import KernelBuilder
-from relaxvm.codegen.workload import Element
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim
+from relaxvm.ir.scalar import Expr
 
 LINE_BYTES = 64
 _TILES_TO_FETCH_ALL = 4  # with fewer, the prefetches skip some lines
@@ -33,15 +33,15 @@ def prefetcher(
     return hint
 
 
-def fetch_operands(k: KernelBuilder, element: Element, loop: Dim) -> None:
-    """Fetches an element's destination, and what it reads, where they move with `loop` and are too large to be cached."""
-    parts = [element.destination, *scalar.walk(element.value)]
+def is_large(k: KernelBuilder, buffer: Buffer) -> bool:
+    return dims.estimate(buffer.size) * dtypes.ITEM_SIZE[buffer.dtype] > k.target.l2_bytes // 8
+
+
+def fetch(k: KernelBuilder, *values: Expr, moving_with: Dim | None = None) -> None:
+    """Fetches what these read of large buffers, if that changes from one iteration of a loop to the next."""
+    parts = [part for value in values for part in scalar.walk(value)]
     if any(isinstance(part, scalar.Lookup | scalar.Reduce) for part in parts):
         return  # they bind indices of their own
-    for load in (part for part in parts if isinstance(part, Load) and load_moves(part, loop)):
-        if dims.estimate(load.buffer.size) * dtypes.ITEM_SIZE[load.dtype] > k.target.l2_bytes // 4:
+    for load in (part for part in parts if isinstance(part, Load) and part.buffer in k.kernel.buffers):
+        if is_large(k, load.buffer) and (moving_with is None or load.symbols & dims.symbols_of([moving_with])):
             k.add(Prefetch(load))
-
-
-def load_moves(load: Load, loop: Dim) -> bool:
-    return bool(load.symbols & dims.symbols_of([loop]))

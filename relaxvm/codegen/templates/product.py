@@ -12,7 +12,7 @@ from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
-from relaxvm.codegen.templates.prefetch import LINE_BYTES, fetch_operands, prefetcher
+from relaxvm.codegen.templates.prefetch import LINE_BYTES, fetch, is_large, prefetcher
 from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns, stage_panel
 from relaxvm.codegen.templates.tiling import Tile, slice_depth
 from relaxvm.codegen.tir import THREADS, Load
@@ -56,7 +56,9 @@ def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
     return isinstance(sample, Load) and (steps == 1 or dims.stride_of(sample.offset, step) == 1)
 
 
-def emit_product(k: KernelBuilder, workload: Workload, product: Product, grid: Shape, block_at: Callable[[Shape], Block]) -> None:
+def emit_product(
+    k: KernelBuilder, workload: Workload, product: Product, grid: Shape, block_at: Callable[[Shape], Block]
+) -> None:
     tile = product.tile
     panels = dims.ceildiv(product.columns, tile.width)
     items = dims.product(grid) * panels
@@ -76,9 +78,7 @@ def emit_product(k: KernelBuilder, workload: Workload, product: Product, grid: S
 class PanelProduct:
     """One block times one panel."""
 
-    def __init__(
-        self, k: KernelBuilder, workload: Workload, product: Product, block: Block, panel: Dim
-    ) -> None:
+    def __init__(self, k: KernelBuilder, workload: Workload, product: Product, block: Block, panel: Dim) -> None:
         self.k, self.product, self.block, self.tile = k, product, block, product.tile
         assert workload.anchor is not None
         self.dtype, self.is_transposed = dtypes.compute_type(workload.anchor.output.dtype), workload.is_transposed
@@ -109,7 +109,10 @@ class PanelProduct:
 
     def emit(self, part: Dim = 0, parts: Dim = 1) -> None:
         k, height = self.k, self.tile.rows
-        first_tile, end_tile = k.let("first", self.tiles * part // parts), k.let("end", self.tiles * (part + 1) // parts)
+        first_tile, end_tile = (
+            k.let("first", self.tiles * part // parts),
+            k.let("end", self.tiles * (part + 1) // parts),
+        )
         leftovers = {count % height for count in self.product.row_counts} - {0}
         for depth_slice in k.range("slice", self.slices):
             for number in k.range("tile", end_tile, start=first_tile):
@@ -147,7 +150,7 @@ class PanelProduct:
                 matrix_at(start.buffer[start.offset + local * self.run * width], width),
                 unrolled=is_whole,
                 hint=prefetcher(k, self.tile, start, steps, progress, self.tiles)
-                if is_whole and self.block.packed_panel
+                if is_whole and self.block.packed_panel and is_large(k, self.panel.buffer)
                 else None,
             )
         if not (is_whole and self.skips_scratch):
@@ -164,7 +167,7 @@ class PanelProduct:
         nothing = scalar.identity("add", self.dtype)
         for row in self.k.range("row", self.tile.rows):
             for column in range(0, self.tile.width, LINE_BYTES // dtypes.ITEM_SIZE[self.dtype]):
-                fetch_operands(self.k, self.block.finish(top + row, self.first_column + column, nothing), row)
+                fetch(self.k, *self.block.finish(top + row, self.first_column + column, nothing), moving_with=row)
 
     def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:
         k, tile = self.k, self.tile
@@ -172,10 +175,19 @@ class PanelProduct:
         together = -(-TOGETHER // unroll) if is_slow(self.sample) else 1
         for number in k.range("row", dims.ceildiv(rows, together)):
             # Past the end, the last row is done again.
-            group = [number * together, *(k.let("row", dims.clamp(rows - 1, 0, number * together + row)) for row in range(1, together))]
+            group = [
+                number * together,
+                *(k.let("row", dims.clamp(rows - 1, 0, number * together + row)) for row in range(1, together)),
+            ]
             for columns, lane in k.vector_groups(self.columns, tile.lanes, like=self.product.columns, unroll=unroll):
-                cells = [(row, column, self.totals[(slot + row) * tile.width + column]) for row in group for column in columns]
-                k.store_all([self.block.finish(top + row, self.first_column + at, total) for row, at, total in cells], lane)
+                cells = [
+                    (row, column, self.totals[(slot + row) * tile.width + column])
+                    for row in group
+                    for column in columns
+                ]
+                k.store_all(
+                    [self.block.finish(top + row, self.first_column + at, total) for row, at, total in cells], lane
+                )
 
     def _finish_transposed(self, top: Dim, bottom: Dim) -> None:
         def element(column: Dim, row: Dim) -> Element:

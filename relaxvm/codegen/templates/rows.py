@@ -63,7 +63,9 @@ class _Row:
         return self.operand[*self.index, position]
 
     def reduce(self, combiner: str, term: Callable[[Dim], Expr], keep: bool = False) -> Var:
-        return reduce_along(self.k, combiner, self.dtype, self.length, term, keep=self.copy.__getitem__ if keep else None)
+        return reduce_along(
+            self.k, combiner, self.dtype, self.length, term, keep=self.copy.__getitem__ if keep else None
+        )
 
     def write(self, value: Callable[[Expr], Expr]) -> None:
         for position, _ in self.k.vectors(self.length, self.lanes):
@@ -86,9 +88,7 @@ def softmax(k: KernelBuilder, workload: Workload) -> None:
             log_total = k.var("log_total", sum_of_powers)
             row.write(lambda x: x - peak - log_total)
         else:
-            total = row.reduce(
-                "add", lambda at: scalar.apply("exp_up_to_zero", row.copy[at] - peak), keep=True
-            )
+            total = row.reduce("add", lambda at: scalar.apply("exp_up_to_zero", row.copy[at] - peak), keep=True)
             scale = k.var("scale", 1 / total)
             row.write(lambda power: power * scale)
 

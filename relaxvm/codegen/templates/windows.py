@@ -8,6 +8,7 @@ from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.target import Target
+from relaxvm.codegen.templates.prefetch import fetch
 from relaxvm.codegen.tir import Lane, Shuffle
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Workload
@@ -16,6 +17,7 @@ from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node
 from relaxvm.ir.ops.linear import finish_pooling
 from relaxvm.ir.ops.reduction import COMBINERS
+from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.window import Window
 
 _MAX_UNROLLED_TAPS = 32
@@ -65,7 +67,11 @@ def emit_row(k: KernelBuilder, workload: Workload, row: Shape, first_channel: Di
         # The last tile overlaps the one before it. Only the inputs that can lie outside the image are guarded.
         tile = min(workload.settings.pick("columns", _tile_size(width, last.size), range(1, 15)), width)
         for number in k.range("tile", dims.ceildiv(width, tile)):
-            emit(number * tile if width % tile == 0 else k.let("x", dims.minimum(number * tile, width - tile)), tile, False)
+            emit(
+                number * tile if width % tile == 0 else k.let("x", dims.minimum(number * tile, width - tile)),
+                tile,
+                False,
+            )
         return
     # The windows of the outputs from `first` to `end` lie wholly inside the image.
     first = k.let("first", dims.minimum(dims.ceildiv(last.before, last.stride), width))
@@ -96,6 +102,16 @@ def _may_overhang(window: Window) -> bool:
     return window[0].is_padded or window[0].ceil_mode
 
 
+def _without_branch(k: KernelBuilder, element: Expr, x: Reader, index: Shape, lane: Lane) -> Expr:
+    """In a long unrolled tile LLVM would put off all the arithmetic until after the last branch, and spill."""
+    (*row, position, channel), width = index, x.shape[-2]
+    if not isinstance(element, scalar.Guard) or dims.lower(width) < 1:
+        return element
+    nearest = dims.clamp(position, 0, width - 1)
+    is_inside = k.var("is_inside", scalar.apply("equal", scalar.index_value(nearest - position), 0), lane)
+    return scalar.where(is_inside, x[*row, nearest, channel], element.outside)
+
+
 def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, count: int, is_interior: bool) -> None:
     """Computes `count` neighbouring outputs from `index`, loading each input that they share once."""
     node = workload.anchor
@@ -114,9 +130,8 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
         for tap in range(last.size):
             uses.setdefault(output * last.stride + tap * last.dilation, []).append((output, tap))
 
-    def accumulate(taps: Shape, member: Dim) -> None:
+    def accumulate(line: Shape, taps: Shape, member: Dim) -> None:
         """For one row of taps, and one input channel of each group."""
-        line = [axis.source(*pair) for axis, *pair in zip(window[:-1], outer, taps, strict=True)]
         factors = [
             k.var("weight", weight[channel, *taps, tap, member], lane) for weight in weights for tap in range(last.size)
         ]
@@ -124,19 +139,37 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
         for distance in sorted(uses):
             position = last.source(start, 0) + distance
             margins = [] if is_interior else scalar.margins_within([position], x.shape[-2:-1])
-            element = partial(x.element, (image, *line, position, read))
-            value = k.var("value", scalar.guard(margins, element, identity), lane)
-            if 1 < group < lane.width:
+            element = scalar.guard(margins, partial(x.element, (image, *line, position, read)), identity)
+            if not 1 < group < lane.width:
+                value = k.var("value", element, lane)
+            else:
+                value = k.var("value", _without_branch(k, element, x, (image, *line, position, read), lane), lane)
                 picks = tuple(at // group * group + dims.estimate(member) for at in range(lane.width))
                 value = k.var("value", Shuffle(value.dtype, value, value, picks), lane)
             for output, tap in uses[distance]:
                 operands = ("fma", value, factors[tap]) if factors else (combiner, value)
                 k.assign(totals[output], scalar.apply(*operands, totals[output]))
 
+    is_far = len(workload.anchors) == 1 and outer and dims.estimate(dims.product(x.shape[1:])) * 4 > k.target.l2_bytes
     totals = [k.var("total", identity(), lane) for _ in range(count)]
     for taps in _taps_inside(k, window[:-1], outer, x.shape[1:-2]):
+        line = tuple(axis.source(*pair) for axis, *pair in zip(window[:-1], outer, taps, strict=True))
+        # The hardware does not follow this many strided streams, so the rows not read before are fetched a tile ahead.
+        for _ in k.only_if_positive(taps[-1] - window[-2].size + window[-2].stride + 1) if is_far else ():
+            ahead = range(count * last.stride, 2 * count * last.stride)
+            fetch(
+                k,
+                *(
+                    x[image, *line, last.source(start, 0) + at, dims.substitute(input_channel, {lane: 0})]
+                    for at in ahead
+                ),
+            )
         for member in k.range("member", group) if group == lane.width else range(group):
-            accumulate(taps, member)
+            accumulate(line, taps, member)
     places = [(image, *outer, start + output, channel) for output in range(count)]
-    results = totals if weights else [finish_pooling(total, at, x, **node.attrs) for total, at in zip(totals, places, strict=True)]
+    results = (
+        totals
+        if weights
+        else [finish_pooling(total, at, x, **node.attrs) for total, at in zip(totals, places, strict=True)]
+    )
     k.store_all([workload.finish(*pair) for pair in zip(places, results, strict=True)], lane)

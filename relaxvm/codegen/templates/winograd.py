@@ -12,7 +12,7 @@ from functools import partial
 from relaxvm.codegen.templates import tiling, winograd_plan
 from relaxvm.codegen.templates.loops import fill_plane
 from relaxvm.codegen.templates.patches import stage_box
-from relaxvm.codegen.templates.prefetch import LINE_BYTES, fetch_operands, prefetcher
+from relaxvm.codegen.templates.prefetch import LINE_BYTES, fetch, is_large, prefetcher
 from relaxvm.codegen.templates.product import is_in_memory
 from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, panel_columns
 from relaxvm.codegen.tir import Lane, Load
@@ -43,7 +43,9 @@ class _Winograd:
         # The phases across a row join the channels in one run, which is kept in whole vectors.
         self.run = self.across.phases * dims.estimate(node.inputs[1].shape[-1])
         self.padded_run, self.depth = dims.round_up(self.run, tile.lanes), self.down.phases * self.run
-        limit = workload.settings.pick_size("block", winograd_plan.PATCHES_PER_BLOCK, dims.estimate(dims.product(self.grid)))
+        limit = workload.settings.pick_size(
+            "block", winograd_plan.PATCHES_PER_BLOCK, dims.estimate(dims.product(self.grid))
+        )
         self.block = dims.round_up(winograd_plan.block_size(node, axes, limit), tile.rows)
         # One more vector for each patch keeps a tile's rows out of each other's cache sets.
         self.input_stride = self.points * self.down.phases * self.padded_run + tile.lanes
@@ -140,7 +142,7 @@ class _Winograd:
                 self.run,
                 matrix_at(self._input(top, point, phase, 0), self.input_stride),
                 matrix_at(self.panels.buffer[start + phase * self.run * tile.width], tile.width),
-                hint=hint if dims.estimate(self.panels.buffer.size) * 4 > k.target.l2_bytes // 2 else None,
+                hint=hint if is_large(k, self.panels.buffer) else None,
             )
         registers.store(matrix_at(self._product(top, point, 0), self.product_stride))
 
@@ -149,10 +151,16 @@ class _Winograd:
         k, sides = self.k, (self.down.outputs, self.across.outputs)
         for _ in () if self.workload.is_transposed else k.only_if_positive(dims.product(sides) - point):
             for number in k.range("patch", self.tile.rows):
-                places = zip(dims.unflatten(first + number, self.grid), sides, dims.unflatten(point, sides), strict=True)
+                places = zip(
+                    dims.unflatten(first + number, self.grid), sides, dims.unflatten(point, sides), strict=True
+                )
                 pixel = [patch * side + offset for patch, side, offset in places]
                 for column in range(0, self.tile.width, LINE_BYTES // 4):
-                    fetch_operands(k, self.workload.finish((image, *pixel, panel * self.tile.width + column), _ZERO), point)
+                    fetch(
+                        k,
+                        *self.workload.finish((image, *pixel, panel * self.tile.width + column), _ZERO),
+                        moving_with=point,
+                    )
 
     def _transform_outputs(self, image: Dim, first: Dim, count: Dim, panel: Dim) -> None:
         k, tile, down, across, (_, height, width, filters) = self.k, self.tile, self.down, self.across, self.shape
@@ -161,7 +169,9 @@ class _Winograd:
         waiting = k.scratch("waiting", "float32", dims.product(shape)) if self.workload.is_transposed else None
         for row, start, patch, length in self._runs(first, count):
             top, left = row * down.outputs, start * across.outputs
-            rows = k.let("rows", dims.minimum(down.outputs, height - top)) if height % down.outputs != 0 else down.outputs
+            rows = (
+                k.let("rows", dims.minimum(down.outputs, height - top)) if height % down.outputs != 0 else down.outputs
+            )
 
             def finish(i: Dim, j: Dim, column: Dim, value: Expr, top: Dim = top, left: Dim = left) -> Element:
                 return self.workload.finish((image, top + i, left + j, panel * tile.width + column), value)
@@ -170,7 +180,9 @@ class _Winograd:
                 for i, column, lane, values in self._patch_outputs(patch + number, rows, columns):
                     outputs = [(number * across.outputs + offset, value) for offset, value in values]
                     if waiting:
-                        k.store_all([(waiting[dims.flatten((i, j, column), shape)], value) for j, value in outputs], lane)
+                        k.store_all(
+                            [(waiting[dims.flatten((i, j, column), shape)], value) for j, value in outputs], lane
+                        )
                         continue
                     # These many are inside the image even in a row's last patch.
                     certain = width % across.outputs or across.outputs if isinstance(width, int) else 1
@@ -197,5 +209,7 @@ class _Winograd:
                 yield row, column, lane, self._line(across.points_to_outputs, across.points, places.__getitem__, lane)
 
 
-def _turned(finish: Callable[[Dim, Dim, Expr], Element], place: Callable[[Dim, Dim], Load], column: Dim, pixel: Dim) -> Element:
+def _turned(
+    finish: Callable[[Dim, Dim, Expr], Element], place: Callable[[Dim, Dim], Load], column: Dim, pixel: Dim
+) -> Element:
     return finish(pixel, column, place(pixel, column))

@@ -12,7 +12,7 @@ from relaxvm.ir.interpolation import PATCH_SIZES, Interpolation
 PATCHES_PER_BLOCK = 24
 _CYCLES_PER_POINT = 4  # to transform one vector of channels or of filters
 _MEMORY_BYTES_PER_CYCLE = 5
-_MARGIN = 0.85  # direct convolution is more exact and has fewer weights, so it takes the close calls
+_MARGIN = 0.8  # direct convolution is more exact and has fewer weights, so it takes the close calls
 _TYPICAL_SIDE = 224
 
 
@@ -25,7 +25,10 @@ def candidates(node: Node) -> dict[int, ops.Winograd]:
     if len(window) != 2 or any(axis.dilation > 1 or axis.stride > min(axis.size, 2) for axis in window):
         return {}
     return {
-        side: tuple(Interpolation(side if count > 1 else 1, count, axis.stride) for count, axis in zip(taps, window, strict=True))
+        side: tuple(
+            Interpolation(side if count > 1 else 1, count, axis.stride)
+            for count, axis in zip(taps, window, strict=True)
+        )
         for side in PATCH_SIZES
         if 1 < max(taps) < side
     }

@@ -8,4 +8,5 @@ from relaxvm.ir.ops.indexing import *
 from relaxvm.ir.ops.linear import *
 from relaxvm.ir.ops.movement import *
 from relaxvm.ir.ops.packed import *
+from relaxvm.ir.ops.parts import *
 from relaxvm.ir.ops.reduction import *

@@ -64,8 +64,13 @@ def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int
     if not winograd:
         return stored(tuple(index), tuple(sizes))
     (down, across), (y, x, channel) = winograd, index
-    depth, rest = (down.points, across.points, down.phases, across.phases, sizes[2]), (y % down.phases, x % across.phases)
-    return _tap_from_points(down, y, lambda i: _tap_from_points(across, x, lambda j: stored((i, j, *rest, channel), depth)))
+    depth, rest = (
+        (down.points, across.points, down.phases, across.phases, sizes[2]),
+        (y % down.phases, x % across.phases),
+    )
+    return _tap_from_points(
+        down, y, lambda i: _tap_from_points(across, x, lambda j: stored((i, j, *rest, channel), depth))
+    )
 
 
 UNPACK = Primitive(

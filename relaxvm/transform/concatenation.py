@@ -1,0 +1,83 @@
+"""Has the kernels before a concatenation write their results into it, so that nothing is copied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from relaxvm.ir import dims, ops
+from relaxvm.ir.axes import replaced
+from relaxvm.ir.builder import attributed_to, collecting, emit
+from relaxvm.ir.graph import Node, Region, Value, merge_sources
+from relaxvm.ir.primitive import Kind
+
+_SHORTEST_RUN = 8  # adjacent elements of one part; shorter runs are better interleaved by one kernel
+
+Users = Mapping[Value, Sequence[Node | None]]
+
+
+def concatenate_in_place(region: Region) -> None:
+    users, own = region.users(), set(region.nodes)
+    following: dict[Node, list[Node]] = {node: [] for node in region.nodes}
+    for node in region.nodes[::-1]:
+        for inner in node.regions:
+            concatenate_in_place(inner)
+        if node.op is not ops.CONCAT or node not in own:
+            continue
+        axis, nested = node.attrs["axis"], [node]
+        parts = list(_parts(node, users, own, nested))
+        if not _pays_off(node, parts, users, own):
+            continue
+        own.difference_update(nested[1:])
+        first, node.inputs, sources = 0, [], merge_sources(*(concat.sources for concat in nested))
+        for part in parts:
+            with collecting() as made, attributed_to(*sources):
+                node.inputs.append(emit(ops.PLACE, part, axis=axis, first=first, size=node.output.shape[axis]))
+            node.inputs[-1].aliases = tuple(alias.within(axis, first) for alias in part.aliases)
+            # Straight after its producer, since a kernel runs where its last node stands.
+            following[part.node if part.node in own else node][:0] = made
+            first += dims.estimate(part.shape[axis])
+        node.op, node.attrs = ops.ASSEMBLE, {}
+    region.nodes = [
+        item
+        for node in region.nodes
+        if node in own
+        for item in ([*following[node], node] if node.op is ops.ASSEMBLE else [node, *following[node]])
+    ]
+
+
+def _parts(concat: Node, users: Users, own: set[Node], nested: list[Node]) -> Iterator[Value]:
+    for value in concat.inputs:
+        inner = value.producer(ops.CONCAT)
+        if inner and inner in own and inner.attrs == concat.attrs and _is_private(value, users):
+            nested.append(inner)
+            yield from _parts(inner, users, own, nested)
+        else:
+            yield value
+
+
+def _is_private(value: Value, users: Users) -> bool:
+    (user, *others) = users[value]
+    return user is not None and not others and user.inputs.count(value) == 1
+
+
+def _pays_off(concat: Node, parts: Sequence[Value], users: Users, own: set[Node]) -> bool:
+    """Otherwise it is left to fuse into the kernel that reads it."""
+    axis, shape = concat.attrs["axis"], concat.output.shape
+    for part in parts:
+        size = part.shape[axis]
+        if not isinstance(size, int) or part.shape != replaced(shape, axis, size):
+            return False
+        if dims.estimate(dims.product(part.shape[axis:])) < _SHORTEST_RUN:
+            return False
+    written = sum(part.shape[axis] for part in parts if _ends_an_anchor(part, users, own) and _is_private(part, users))
+    return dims.at_most(shape[axis] + 1, 2 * written)
+
+
+def _ends_an_anchor(value: Value, users: Users, own: set[Node], steps: int = 8) -> bool:
+    node = value.node
+    if node is None or node not in own or not steps:
+        return False
+    return node.op.kind is Kind.ANCHOR or (
+        node.op.kind is Kind.ELEMENTWISE
+        and any(item.shape == value.shape and _ends_an_anchor(item, users, own, steps - 1) for item in {*node.inputs})
+    )

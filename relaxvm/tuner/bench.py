@@ -1,0 +1,125 @@
+"""Checks and times a candidate against the default. This runs in the worker's process, and needs only the VM."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import numpy as np
+
+from relaxvm.errors import Error
+from relaxvm.vm import memory
+from relaxvm.vm.executable import Executable
+from relaxvm.vm.machine import VirtualMachine
+from relaxvm.vm.memory import Storage, Tensor
+from relaxvm.vm.replay import Plan, Recording
+
+ROW = 1024  # of what `Request.sweep` reads
+_TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
+_HOPELESS = 1.5  # times the default's; a few rounds are enough to tell
+
+
+class Request(NamedTuple):
+    default: Executable
+    candidate: Executable
+    inputs: list[tuple[str, list[int]]]
+    sweep: Executable  # sums the rows of a float32 matrix
+    footprint: int  # bytes
+    threads: int
+    rounds: int
+    seconds: float  # it stops at whichever comes first
+
+
+class Answer(NamedTuple):
+    failure: str = ""
+    microseconds: tuple[float, ...] = ()
+    default_microseconds: tuple[float, ...] = ()  # in the same rounds
+
+
+class _Runner:
+    """One function, bound to its buffers."""
+
+    def __init__(self, stack: ExitStack, executable: Executable, arrays: list[np.ndarray], threads: int) -> None:
+        aligned = replace(executable, _constants=[*map(memory.aligned_copy, executable._constants)])
+        self._vm = VirtualMachine(aligned, threads=threads)
+        context, self._inputs = stack.enter_context(self._vm._receiving("main", arrays))
+        self._device, self._clock = context.device, context.device.clock()
+        recording = Recording(context, "main", self._inputs, None)
+        context.make_room(recording)
+        self._plan, (result,) = Plan(context, recording, recording.calls), recording.outputs
+        # It starts as NaNs, so that an element that is never written shows.
+        poison = self._device.upload(memory.aligned_copy(np.full(result.nbytes, 0xFF, np.uint8)))
+        self.output = Tensor(poison.storage, result.dtype, result.shape)
+        storages: list[Storage] = [tensor.storage for tensor in (*self._inputs, self.output)]
+        self._plan.bind(storage.address for storage in storages)
+
+    def run(self) -> float:
+        self._clock.mark()
+        self._plan.batch.run()
+        self._clock.mark()
+        self._device.finish()
+        return max(self._clock.intervals()[0], 1e-3)
+
+
+def measure(request: Request) -> Answer:
+    """Before each run the rest of the model is stood in for: its weights pass through the cache, and then the inputs."""
+    random = np.random.default_rng(0)
+    arrays = [memory.aligned_copy(_seeded(random, dtype, shape)) for dtype, shape in request.inputs]
+    swept = [np.ones(max(request.footprint // 4, ROW), np.float32)]
+    swept += [array.ravel().view(np.uint8) for array in arrays if array.nbytes >= 4 * ROW]
+    with ExitStack() as stack:
+        pair = [_Runner(stack, item, arrays, request.threads) for item in (request.candidate, request.default)]
+        sweeps = [_Runner(stack, request.sweep, [_as_rows(array)], request.threads) for array in swept]
+        for runner in pair:
+            runner.run()
+        if not _agrees(pair[0].output.numpy(), pair[1].output.numpy()):
+            return Answer("wrong")
+        times: tuple[list[float], list[float]] = [], []
+        deadline = time.perf_counter() + request.seconds
+        for number in range(request.rounds):
+            for side in (0, 1) if number % 2 else (1, 0):
+                for sweep in sweeps:
+                    sweep.run()
+                times[side].append(pair[side].run())
+            if number >= 2 and (time.perf_counter() > deadline or min(times[0]) > _HOPELESS * max(times[1][-3:])):
+                break
+        return Answer("", *map(tuple, times))
+
+
+def _seeded(random: np.random.Generator, dtype: str, shape: list[int]) -> np.ndarray:
+    """Zeros and ones are valid as indices and as masks."""
+    numbers = random.random(shape, np.float32)
+    return np.asarray(numbers * 2 - 0.5 if dtype in _TOLERANCES else numbers > 0.5).astype(dtype)
+
+
+def _as_rows(array: np.ndarray) -> np.ndarray:
+    return array.view(np.uint8)[: array.nbytes // (4 * ROW) * 4 * ROW].view(np.float32).reshape(-1, ROW)
+
+
+def _agrees(ours: np.ndarray, right: np.ndarray) -> bool:
+    scale = np.abs(right[np.isfinite(right)].astype(np.float64)).max(initial=0)
+    tolerance = _TOLERANCES.get(right.dtype.name)
+    with np.errstate(all="ignore"):
+        return bool(
+            np.allclose(ours, right, 0, tolerance * scale, equal_nan=True) if tolerance else (ours == right).all()
+        )
+
+
+def serve(connection: Connection[Answer | Error, Request]) -> None:
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send(measure(request))
+        except Error as error:
+            connection.send(error)
+
+
+def main() -> None:
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,137 @@
+"""Spends the budget on the tasks where most time is to be won."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from relaxvm.codegen import database
+from relaxvm.codegen.database import DEFAULT, WON, Record
+from relaxvm.codegen.target import Target
+from relaxvm.errors import Error
+from relaxvm.tuner.cost_model import CostModel
+from relaxvm.tuner.search import Search
+from relaxvm.tuner.summary import SEARCHING, TaskSummary
+from relaxvm.tuner.tasks import Built, Task
+from relaxvm.tuner.trials import GAIN, Lab, OutOfTime, Trials
+
+_FRUITLESS_TRIALS = 100  # in a row, after which a task is given up
+_HALF_LIFE = 16  # fruitless trials, after which a task seems half as promising
+
+
+class TunedTask:
+    """`twin` is the same call when the model is compiled with the sizes pinned. It is offered each winner."""
+
+    def __init__(self, lab: Lab, task: Task, twin: Task | None, model: CostModel, earlier: Sequence[Record]) -> None:
+        self.lab, self.task, self._twin, self._model = lab, task, twin, model
+        self.summary = TaskSummary(task.name, task.flops, task.weight)
+        self._earlier = [
+            record for record in earlier if (record.workload, record.sizes) == (task.workload, [*task.sizes.values()])
+        ]
+        self._started: tuple[Trials, Trials | None, Search] | None = None
+        self._fruitless, self._steps, self.seconds = 0, 0, 0.0
+
+    @property
+    def promise(self) -> float:
+        """The weighted latency, discounted by the time that it has had and by trials that came to nothing."""
+        if not self._steps:
+            return math.inf
+        return self.summary.microseconds * self.task.weight / (1 + self.seconds) / 2 ** (self._fruitless / _HALF_LIFE)
+
+    @property
+    def seconds_per_step(self) -> float:
+        return self.seconds / max(self._steps, 1)
+
+    def step(self) -> None:
+        start = time.perf_counter()
+        try:
+            if self._started:
+                self._try_another(*self._started)
+            else:
+                self._start()
+        except Error as error:
+            if self._started:
+                raise
+            self._give_up(str(error))  # seeded inputs may be out of an index's range, say
+        self._steps, self.seconds = self._steps + 1, self.seconds + time.perf_counter() - start
+
+    def _give_up(self, reason: str) -> None:
+        self.summary.is_terminated = True
+        self.lab.summary.remarks.append(f"{self.task.name} cannot be measured alone: {reason}")
+
+    def _start(self) -> None:
+        trials, target = Trials(self.lab, self.task), self.lab.target
+        if (outcome := trials.measure_default().outcome) != DEFAULT:
+            return self._give_up(f"its default config {outcome}")
+        self.summary.default_microseconds, self.summary.trials = trials.default_microseconds, 1
+        search = Search(
+            self.task.workload, trials.default, self._model, target.registers if isinstance(target, Target) else None
+        )
+        usable = [record for record in self._earlier if _is_like(record, trials.default, self.lab.winograd)]
+        for record in sorted(usable, key=lambda record: record.time):
+            self.summary.trials += not search.has_measured(record.config)
+            search.observe(record.config, record.ratio)
+        twin = Trials(self.lab, self._twin) if self._twin else None
+        if twin:
+            twin.measure_default()
+        self._started = trials, twin, search
+        if best := database.winner(usable):  # from an earlier run, perhaps on another day or with other defaults
+            built = trials.build(best.config)
+            search.learn_space(built)
+            self._confirm(built, trials, twin, search)
+
+    def _try_another(self, trials: Trials, twin: Trials | None, search: Search) -> None:
+        with self.lab.timing(SEARCHING):
+            config = search.propose() if self._fruitless < _FRUITLESS_TRIALS else None
+        if config is None:
+            self.summary.is_terminated = True
+            return
+        self._fruitless += 1
+        try:
+            built = trials.build(config)
+        except Error:  # too much shared memory, say
+            return search.observe(config, math.inf)
+        search.learn_space(built)
+        if search.has_measured(built.config) or not _is_allowed(built.config, self.lab.winograd):
+            return
+        record = trials.measure(built)
+        search.observe(built.config, record.ratio)
+        self.summary.trials += 1
+        self.summary.default_microseconds = trials.default_microseconds
+        if record.ratio < GAIN * self.summary.ratio:
+            self._confirm(built, trials, twin, search)
+
+    def _confirm(self, built: Built, trials: Trials, twin: Trials | None, search: Search) -> None:
+        record = trials.confirm(built)
+        search.observe(built.config, record.ratio)
+        if record.outcome == WON and record.ratio < self.summary.ratio:
+            self.summary.ratio, self._fruitless = record.ratio, 0
+            if twin and len(twin.default.config) == len(built.config):
+                twin.confirm(twin.build(built.config))
+
+
+def _is_allowed(config: database.Config, winograd: bool) -> bool:
+    return winograd or all(stage.get("template") != "winograd" for stage in config)
+
+
+def _is_like(record: Record, default: Built, winograd: bool) -> bool:
+    """Whether a record from the file has the form that the search and the cost model rely on."""
+    has_form = all(
+        "template" in stage and all(isinstance(value, str) == (name == "template") for name, value in stage.items())
+        for stage in record.config
+    )
+    return len(record.config) == len(default.config) and has_form and _is_allowed(record.config, winograd)
+
+
+def spend(tasks: Sequence[TunedTask], deadline: float, after_step: Callable[[], object]) -> None:
+    """Each task's default is measured first, in the order given."""
+    with suppress(OutOfTime):
+        while ready := [
+            task
+            for task in tasks
+            if not task.summary.is_terminated and time.perf_counter() + task.seconds_per_step < deadline
+        ]:
+            max(ready, key=lambda task: task.promise).step()
+            after_step()

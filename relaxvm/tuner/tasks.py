@@ -1,0 +1,118 @@
+"""A model's distinct kernels, each as a small module that can be built with any config."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relaxvm import pipeline
+from relaxvm.codegen.database import Config
+from relaxvm.codegen.kernels import KernelTable, symbols_of
+from relaxvm.codegen.settings import Tuned
+from relaxvm.codegen.target import CudaTarget, Target
+from relaxvm.codegen.tuning import first_node, without_place, workload_key
+from relaxvm.ir import cost, dims, ops
+from relaxvm.ir.builder import adopt
+from relaxvm.ir.dims import Dim, Symbol
+from relaxvm.ir.graph import Function, Module, Node, Region, Value
+from relaxvm.ir.primitive import Kind
+from relaxvm.ir.types import TensorType
+from relaxvm.transform.cleanup import clone
+from relaxvm.vm.executable import Executable
+
+Options = list[dict[str, list[Any]]]  # for each anchor, the values worth trying of each setting
+
+
+class Built(NamedTuple):
+    executable: Executable
+    config: Config  # every setting, as it came out
+    options: Options
+
+
+@dataclass(eq=False)
+class Task:
+    workload: str
+    name: str
+    node: str
+    fused: Node
+    sizes: dict[Symbol, int]
+    weight: int = 0  # how many calls the model makes
+
+    def at_sizes(self, dim: Dim) -> int:
+        return dims.estimate(dims.substitute(dim, self.sizes))
+
+    @property
+    def flops(self) -> int:
+        return self.at_sizes(cost.flops(self.fused.regions[0].nodes))
+
+    def inputs(self) -> list[tuple[str, list[int]]]:
+        """The types of `build`'s inputs. The last few are empty, and only give the dynamic dimensions their sizes."""
+        return [(param.dtype, [*map(self.at_sizes, param.shape)]) for param in self._region().params]
+
+    def build(self, config: Config, target: Target | CudaTarget, winograd: bool) -> Built:
+        region = self._region()
+        anchors = [node for node in region.nodes if node.op.kind is Kind.ANCHOR]
+        stages = [Tuned(stage) for stage in config or [{}] * len(anchors)]
+        for anchor, stage in zip(anchors, stages, strict=True):
+            anchor.config = stage
+        executable = pipeline.build_kernels(Module([Function("main", region, ["result"])]), target, winograd)
+        outcomes = [stage.outcome for stage in stages if stage.outcome]
+        return Built(executable, [item.config for item in outcomes], [item.options for item in outcomes])
+
+    def _region(self) -> Region:
+        """The group, with its constants inside it, and seeded weights in the place of the packed ones."""
+        group, random = clone(without_place(self.fused.regions[0])), np.random.default_rng(0)
+        known = {
+            param: value for param, value in zip(group.params, self.fused.inputs, strict=True) if value.data is not None
+        }
+        for node in group.nodes:
+            node.inputs = [known.get(value, value) for value in node.inputs]
+            if node.op is ops.UNPACK:
+                shape = [*map(dims.estimate, node.output.shape)]
+                scale = (
+                    9
+                    if "int" in node.output.dtype
+                    else math.sqrt(12 * shape[node.attrs["column_axis"]] / math.prod(shape))
+                )
+                known[node.output] = adopt(((random.random(shape, np.float32) - 0.5) * scale).astype(node.output.dtype))
+        params = [param for param in group.params if param not in known]
+        params += [Value(TensorType("int8", (0, symbol))) for symbol in self.sizes]
+        for number, param in enumerate(params):
+            param.name = f"x{number}"
+        return replace(
+            group,
+            params=params,
+            nodes=[node for node in group.nodes if node.op is not ops.UNPACK],
+            defines=tuple(self.sizes),
+        )
+
+
+class Extracted(NamedTuple):
+    tasks: list[Task]  # the most arithmetic first
+    footprint: int  # about how many bytes one run of the model goes through
+
+
+def extract_tasks(lowered: Module, sizes: Mapping[Symbol, int], target: Target | CudaTarget) -> Extracted:
+    """A kernel is left out if it has no anchor, or sizes that only data decides."""
+    tasks: dict[str, Task] = {}
+    table, constants, largest = KernelTable(target), dict[Value, int](), 0
+    for node in (node for function in lowered.functions.values() for node in function.body.walk()):
+        if node.op is not ops.FUSED or node.output.tensor.size == 0:
+            continue
+        (group,) = node.regions
+        name, symbols = table.name(group), symbols_of(group)
+        if not any(member.op.kind is Kind.ANCHOR for member in group.nodes) or not sizes.keys() >= {*symbols}:
+            continue
+        task = Task(workload_key(group), name, first_node(node), node, {symbol: sizes[symbol] for symbol in symbols})
+        if written := task.at_sizes(node.output.tensor.nbytes):
+            tasks.setdefault(task.workload, task).weight += 1
+            largest = max(largest, written)
+        if not any(member.op in ops.LOOKUPS for member in group.nodes):  # which read little of their tables
+            constants |= {value: value.data.nbytes for value in node.inputs if value.data is not None}
+    return Extracted(
+        sorted(tasks.values(), key=lambda task: -task.flops * task.weight), sum(constants.values()) + 2 * largest
+    )

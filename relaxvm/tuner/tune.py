@@ -1,0 +1,158 @@
+"""`relaxvm.tune`."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from numbers import Integral, Real
+from typing import Any
+
+from relaxvm import ir, pipeline
+from relaxvm.codegen import database as databases
+from relaxvm.codegen.target import CudaTarget, Target
+from relaxvm.errors import Error, format_shape
+from relaxvm.ir.dims import Shape, Symbol
+from relaxvm.tools.inputs import usual_size
+from relaxvm.tuner.bench import ROW, Request
+from relaxvm.tuner.cost_model import CostModel
+from relaxvm.tuner.schedule import TunedTask, spend
+from relaxvm.tuner.summary import IMPORTING, MEASURING, OTHER, Summary
+from relaxvm.tuner.tasks import extract_tasks
+from relaxvm.tuner.trials import Lab
+from relaxvm.vm.executable import Executable
+
+_LARGEST_SWEEP = 48 << 20  # bytes; more than most last-level caches hold
+_GRACE = 0.03  # of the budget, for a measurement that is under way
+_STARTUP_SECONDS = 120
+
+Shapes = Mapping[str, Sequence[int | str]]
+
+
+def tune(
+    model: Any,
+    target: str = "llvm",
+    *,
+    database: str | os.PathLike[str],
+    budget: float,
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    offload: Sequence[str] = (),
+    dtype: str | None = None,
+    winograd: bool = True,
+    progress: Callable[[Summary], object] | None = None,
+) -> Summary:
+    """Searches for `budget` seconds for faster configs of a model's kernels, and appends to `database` as it goes.
+
+    `shapes` gives the sizes at which dynamic dimensions are measured. The other options are those that the model will
+    be compiled with. `progress` is called with the summary so far after each trial.
+    """
+    start, summary = time.perf_counter(), Summary()
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
+        raise Error(f"budget must be a positive number of seconds, not {budget!r}")
+    recipe = pipeline.Recipe.of(target, offload, dtype, winograd)
+    machine, count = recipe.target, pipeline.tuning_threads(recipe.target, threads)
+    earlier = (
+        databases.read(database) if not isinstance(database, str | os.PathLike) or os.path.exists(database) else []
+    )
+    earlier = [record for record in earlier if (record.target, record.threads) == (machine.platform.description, count)]
+
+    pinned = recipe.module_of(model, shapes) if shapes and not isinstance(model, ir.Module) else None
+    try:
+        module = recipe.module_of(model, None)
+    except Error:
+        if pinned is None:
+            raise
+        module, pinned = pinned, None  # it compiles only with these shapes
+    sizes = _sizes(module, shapes or {}, summary.remarks)
+    databases.append(database, [])
+    tasks, footprint = extract_tasks(recipe.lowered(module), sizes, machine)
+    twins = (
+        extract_tasks(recipe.lowered(pinned), _sizes(pinned, shapes or {}, []), machine).tasks
+        if pinned and sizes
+        else []
+    )
+    by_node = {twin.node: twin for twin in twins if twin.workload not in {task.workload for task in tasks}}
+    lab = Lab(
+        machine,
+        count,
+        winograd,
+        database,
+        _sweep(machine),
+        min(footprint, _LARGEST_SWEEP),
+        summary,
+        start + budget * (1 + _GRACE),
+    )
+    cost_model = CostModel()
+    tuned = [TunedTask(lab, task, by_node.get(task.node), cost_model, earlier) for task in tasks]
+    summary.tasks, summary.seconds[IMPORTING] = [task.summary for task in tuned], time.perf_counter() - start
+
+    def report() -> None:
+        summary.seconds[OTHER] += time.perf_counter() - start - sum(summary.seconds.values())
+        if progress:
+            progress(summary)
+
+    with closing(lab.worker):
+        with lab.timing(MEASURING):
+            _check_runnable(lab)
+        spend(tuned, start + budget, report)
+    if missed := sum(not (task.trials or task.is_terminated) for task in summary.tasks):
+        summary.remarks.append(f"The budget ran out before {missed} of the {len(tasks)} tasks were measured.")
+    report()
+    return summary
+
+
+def _sizes(module: ir.Module, shapes: Shapes, remarks: list[str]) -> dict[Symbol, int]:
+    if not isinstance(shapes, Mapping):
+        raise Error(f"shapes must be a dict from the inputs' names to their shapes, not {shapes!r}")
+    params = [param for function in module.functions.values() for param in function.body.params]
+    sizes: dict[Symbol, int] = {}
+    for name in shapes.keys() - {param.name for param in params}:
+        raise Error(f"there is no input named '{name}'; there are {', '.join(repr(param.name) for param in params)}")
+    for param in params:
+        if param.name in shapes and not _bind(param.shape, shapes[param.name], sizes):
+            declared = format_shape(param.shape)
+            raise Error(f"input '{param.name}' has shape {declared}, which cannot be {shapes[param.name]!r}")
+    for param in params:
+        for axis, dim in enumerate(param.shape):
+            if isinstance(dim, Symbol) and dim not in sizes:
+                sizes[dim] = usual_size(axis)
+                remarks.append(
+                    f"The dimension '{dim}' was tuned at {sizes[dim]}; give the inputs' shapes for another size."
+                )
+    return sizes
+
+
+def _bind(declared: Shape, given: Any, sizes: dict[Symbol, int]) -> bool:
+    if not isinstance(given, Sequence) or len(given) != len(declared):
+        return False
+    for dim, size in zip(declared, given, strict=True):
+        if isinstance(size, str):
+            continue
+        if not isinstance(size, Integral) or int(size) < 0:
+            return False
+        if (sizes.setdefault(dim, int(size)) if isinstance(dim, Symbol) else dim) != int(size):
+            return False
+    return True
+
+
+def _sweep(target: Target | CudaTarget) -> Executable:
+    module = ir.Module()
+
+    @module.function(x=("float32", ("rows", ROW)))
+    def main(x: ir.Value) -> ir.Value:
+        return ir.reduce_sum(x, 1)
+
+    return pipeline.build(module, target)
+
+
+def _check_runnable(lab: Lab) -> None:
+    request = Request(lab.sweep, lab.sweep, [("float32", [1, ROW])], lab.sweep, 0, lab.threads, 1, 0)
+    try:
+        failure = lab.worker.measure(request, _STARTUP_SECONDS).failure
+    except Error as error:
+        raise Error(f"tuning measures on this machine, but {error}") from None
+    if failure:
+        raise Error(f"the process that measures candidates {failure} as it started; try `relaxvm doctor`")

@@ -1,0 +1,54 @@
+"""The process in which candidates run, so that one that crashes or hangs takes nothing with it."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from relaxvm.errors import Error
+from relaxvm.tuner.bench import Answer, Request
+
+
+class Worker:
+    """Starts when it is first needed, and again after a failure."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], Connection[Any, Any]] | None = None
+
+    def measure(self, request: Request, timeout: float) -> Answer:
+        _, connection = self._running = self._running or _start()
+        try:
+            connection.send(request)
+            answer: Answer | Error = connection.recv() if connection.poll(timeout) else Answer("timed out")
+        except (EOFError, OSError):
+            answer = Answer("crashed")
+        if isinstance(answer, Error) or answer.failure:
+            self.close()  # even a wrong result may mean that it wrote where it should not
+        if isinstance(answer, Error):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        if self._running:
+            (process, connection), self._running = self._running, None
+            connection.close()
+            process.kill()
+            process.wait()
+
+
+def _start() -> tuple[subprocess.Popen[bytes], Connection[Any, Any]]:
+    """Not by multiprocessing, which would run the user's script again or fork a process that has threads."""
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", "from relaxvm.tuner.bench import main; main()", str(theirs.fileno())],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path)},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+    return process, ours
