@@ -1,10 +1,10 @@
 """What the tests share: models, oracles, and memory that exposes faults."""
 
-import ctypes
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -17,7 +17,6 @@ from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.templates import loops
 from relaxvm.vm import native
-from relaxvm.vm.notes import KernelNote, Notes
 from tests import doubles
 from tests.doubles.memory import fenced_bytes
 
@@ -50,10 +49,12 @@ def run(executable, *args, threads=2):
     outputs = relaxvm.VirtualMachine(executable, threads=threads).run(inputs)
 
     def poison(name, before, call_args, result):
-        if before and name in executable._kernels and not notes.get(name, KernelNote()).part:
-            ctypes.memset(call_args[-1].ctypes.data, 0xFF, call_args[-1].nbytes)
+        if before and name in executable._kernels:
+            layout = call_args[-1].__array_interface__ | {"typestr": f"<i{call_args[-1].itemsize}"}
+            layout["data"] = layout["data"][0], False  # which makes it writable
+            np.asarray(SimpleNamespace(__array_interface__=layout))[...] = -1
 
-    vm, notes = relaxvm.VirtualMachine(executable, threads=threads), Notes.unpack(executable._notes).kernels
+    vm = relaxvm.VirtualMachine(executable, threads=threads)
     vm.set_instrument(poison)
     with doubles.running_backwards():
         again = vm.run(inputs)

@@ -98,10 +98,9 @@ class KernelTable:
         how = "generic" if choice.template == GENERIC else "default"
         how = "tuned" if first.is_tuned else "forced" if any(map(forced, workload.anchors)) else how
         flops = notes.formula(cost.flops(group.nodes), symbols)
-        part = notes.formula(workload.result.tensor.nbytes, symbols) if workload.result not in group.results else 0
         saving = cost.winograd_saving(workload.anchor) if workload.anchor else 1
         texts = notes.describe(group), format_kernel(kernel)
-        self.notes.kernels[kernel.name] = KernelNote(choice.template, config, how, flops, *texts, part, saving)
+        self.notes.kernels[kernel.name] = KernelNote(choice.template, config, how, flops, *texts, workload.part, saving)
         return kernel
 
 

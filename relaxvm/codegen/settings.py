@@ -41,9 +41,9 @@ class Settings:
         return value
 
     def pick_size(self, name: str, default: int, most: int) -> int:
-        """A block's size. Those up to four times smaller or larger are worth trying, but none above `most`."""
+        """A block's size. Its neighbours and the powers of two are worth trying, but none above `most`."""
         value = self.pick(name, default, range(1, 2**14 + 1), ())
-        scaled = (round(value * 2 ** (power / 2)) for power in range(-4, 5))
+        scaled = [*(round(value * 2 ** (power / 2)) for power in range(-2, 3)), *(2**power for power in range(12))]
         self.options[name] = sorted({value, *(max(min(size, most, 2**14), 1) for size in scaled)})
         return value
 

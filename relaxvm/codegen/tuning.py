@@ -70,10 +70,8 @@ class Tuning:
             self._warn(f"some kernels' records are for {' or '.join(described[1:])}, not for {described[0]}")
         own = [record for key, records in self._by_workload.items() if key not in self._applied for record in records]
         if changed := sorted({record.node for record in own if record.node in nodes - {""}}):
-            count = f"{len(changed)} kernel{'s' * (len(changed) > 1)}"
-            self._warn(
-                f"the records of {count} (the first at node '{changed[0]}') no longer apply, since its shapes, the model or relaxvm changed"
-            )
+            which = f"{len(changed)} of the kernels (the first at node '{changed[0]}')"
+            self._warn(f"the records of {which} no longer apply, since the shapes, the model or relaxvm changed")
         elif not (self._applied or elsewhere):
             self._warn("no record applies to this model")
 

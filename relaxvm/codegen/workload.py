@@ -48,9 +48,11 @@ class Workload:
         self.buffers = [*self._buffers.values(), self.output]
         self._places = {value: _dense(buffer, value.shape) for value, buffer in self._buffers.items()}
         self._destination = whole = _dense(self.output, self.result.shape)
+        self.part: tuple[int, ...] = ()
         if place := self.result.producer(ops.PLACE):
             axis, first, self.result = place.attrs["axis"], place.attrs["first"], place.inputs[0]
             self._destination = lambda index: whole(replaced(index, axis, index[axis] + first))
+            self.part = axis, first, dims.estimate(self.result.shape[axis])
         self.anchors = [node for node in group.nodes if node.op.kind is Kind.ANCHOR]
         self.anchor = self.anchors[0] if self.anchors else None
         self.all_settings = [Settings(anchor) for anchor in self.anchors] or [Settings(None)]

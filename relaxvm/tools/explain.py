@@ -37,7 +37,8 @@ class _Tally:
         if call.is_kernel:
             _, tensors, numbers = KernelCall.of(call, args)
             inputs, outputs = (tensors[:-1], tensors[-1:]) if call.writes_output else (tensors, result)
-            part = notes.evaluate(self._kernels.get(call.callee, KernelNote()).part, numbers)
+            note = self._kernels.get(call.callee, KernelNote())
+            part = note.written(outputs[0].numpy()).nbytes if note.part else 0
             written, now = part or sum(tensor.nbytes for tensor in outputs), len(self.calls)
             # A lookup reads no more of its table than it needs.
             read = sum(min(tensor.nbytes, written) if call.lookups else tensor.nbytes for tensor in inputs)

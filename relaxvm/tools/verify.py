@@ -156,7 +156,8 @@ class _Checker:
             check.accumulated_error, _, check.non_finite = _errors(ours, counterpart.original)
             self._by_call[id(call.call)], self._unchecked, self._is_half = check, [], False
         else:
-            check.non_finite = 0 if self._kernels[check.name].part else int((~np.isfinite(ours)).sum())
+            ours = self._kernels[check.name].written(ours)
+            check.non_finite = int((~np.isfinite(ours)).sum())
             self._unchecked.append(check)
         if self._save:
             self._save(key, ours)

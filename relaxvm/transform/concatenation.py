@@ -17,7 +17,7 @@ Users = Mapping[Value, Sequence[Node | None]]
 
 def concatenate_in_place(region: Region) -> None:
     users, own = region.users(), set(region.nodes)
-    following: dict[Node, list[Node]] = {node: [] for node in region.nodes}
+    replacements = {node: [node] for node in region.nodes}
     for node in region.nodes[::-1]:
         for inner in node.regions:
             concatenate_in_place(inner)
@@ -34,15 +34,13 @@ def concatenate_in_place(region: Region) -> None:
                 node.inputs.append(emit(ops.PLACE, part, axis=axis, first=first, size=node.output.shape[axis]))
             node.inputs[-1].aliases = tuple(alias.within(axis, first) for alias in part.aliases)
             # Straight after its producer, since a kernel runs where its last node stands.
-            following[part.node if part.node in own else node][:0] = made
+            if part.node in own:
+                replacements[part.node] += made
+            else:
+                replacements[node][:0] = made
             first += dims.estimate(part.shape[axis])
         node.op, node.attrs = ops.ASSEMBLE, {}
-    region.nodes = [
-        item
-        for node in region.nodes
-        if node in own
-        for item in ([*following[node], node] if node.op is ops.ASSEMBLE else [node, *following[node]])
-    ]
+    region.nodes = [item for node in region.nodes if node in own for item in replacements[node]]
 
 
 def _parts(concat: Node, users: Users, own: set[Node], nested: list[Node]) -> Iterator[Value]:

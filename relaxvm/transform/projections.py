@@ -65,11 +65,11 @@ def _projection_behind(value: Value, users: Users) -> _Projection | None:
 
 def _merge(region: Region, x: Value, siblings: Sequence[_Projection]) -> None:
     """Each projection's last node becomes a slice of the merged result."""
-    with collecting() as nodes:
-        with attributed_to(*merge_sources(*(item.product.sources + item.last.sources for item in siblings))):
-            merged = x @ adopt(np.concatenate([item.weights for item in siblings], axis=1))
-            if any(item.last is not item.product for item in siblings):
-                merged = merged + adopt(np.concatenate([item.bias for item in siblings]))
+    sources = merge_sources(*(item.product.sources + item.last.sources for item in siblings))
+    with collecting() as nodes, attributed_to(*sources):
+        merged = x @ adopt(np.concatenate([item.weights for item in siblings], axis=1))
+        if any(item.last is not item.product for item in siblings):
+            merged = merged + adopt(np.concatenate([item.bias for item in siblings]))
     position = min(region.nodes.index(item.product) for item in siblings)
     region.nodes[position:position] = nodes
     first, axis = 0, merged.rank - 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -20,12 +21,11 @@ from relaxvm.vm.replay import Plan, Recording
 
 ROW = 1024  # of what `Request.sweep` reads
 _TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
-_HOPELESS = 1.5  # times the default's; a few rounds are enough to tell
+_HOPELESS = 1.5  # times its rival's; a few rounds are enough to tell
 
 
 class Request(NamedTuple):
-    default: Executable
-    candidate: Executable
+    executables: list[Executable]  # the candidate first; the last gives the right result
     inputs: list[tuple[str, list[int]]]
     sweep: Executable  # sums the rows of a float32 matrix
     footprint: int  # bytes
@@ -36,8 +36,7 @@ class Request(NamedTuple):
 
 class Answer(NamedTuple):
     failure: str = ""
-    microseconds: tuple[float, ...] = ()
-    default_microseconds: tuple[float, ...] = ()  # in the same rounds
+    microseconds: Sequence[Sequence[float]] = ()  # for each executable, in each round
 
 
 class _Runner:
@@ -66,28 +65,28 @@ class _Runner:
 
 
 def measure(request: Request) -> Answer:
-    """Before each run the rest of the model is stood in for: its weights pass through the cache, and then the inputs."""
+    """Before each run, as many bytes as the rest of the model reads pass through the cache, and then the inputs."""
     random = np.random.default_rng(0)
     arrays = [memory.aligned_copy(_seeded(random, dtype, shape)) for dtype, shape in request.inputs]
     swept = [np.ones(max(request.footprint // 4, ROW), np.float32)]
     swept += [array.ravel().view(np.uint8) for array in arrays if array.nbytes >= 4 * ROW]
     with ExitStack() as stack:
-        pair = [_Runner(stack, item, arrays, request.threads) for item in (request.candidate, request.default)]
+        runners = [_Runner(stack, item, arrays, request.threads) for item in request.executables]
         sweeps = [_Runner(stack, request.sweep, [_as_rows(array)], request.threads) for array in swept]
-        for runner in pair:
+        for runner in runners:
             runner.run()
-        if not _agrees(pair[0].output.numpy(), pair[1].output.numpy()):
+        if not _agrees(runners[0].output.numpy(), runners[-1].output.numpy()):
             return Answer("wrong")
-        times: tuple[list[float], list[float]] = [], []
+        times: list[list[float]] = [[] for _ in runners]
         deadline = time.perf_counter() + request.seconds
         for number in range(request.rounds):
-            for side in (0, 1) if number % 2 else (1, 0):
+            for side in np.roll(range(len(runners)), number):
                 for sweep in sweeps:
                     sweep.run()
-                times[side].append(pair[side].run())
-            if number >= 2 and (time.perf_counter() > deadline or min(times[0]) > _HOPELESS * max(times[1][-3:])):
+                times[side].append(runners[side].run())
+            if number >= 2 and (time.perf_counter() > deadline or min(times[0]) > _HOPELESS * max(times[-1][-3:])):
                 break
-        return Answer("", *map(tuple, times))
+        return Answer("", times)
 
 
 def _seeded(random: np.random.Generator, dtype: str, shape: list[int]) -> np.ndarray:

@@ -8,17 +8,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from relaxvm.codegen import database
-from relaxvm.codegen.database import DEFAULT, WON, Record
+from relaxvm.codegen.database import DEFAULT, WON, Config, Record
 from relaxvm.codegen.target import Target
 from relaxvm.errors import Error
 from relaxvm.tuner.cost_model import CostModel
 from relaxvm.tuner.search import Search
 from relaxvm.tuner.summary import SEARCHING, TaskSummary
 from relaxvm.tuner.tasks import Built, Task
-from relaxvm.tuner.trials import GAIN, Lab, OutOfTime, Trials
+from relaxvm.tuner.trials import Lab, OutOfTime, Trials
 
 _FRUITLESS_TRIALS = 100  # in a row, after which a task is given up
-_HALF_LIFE = 16  # fruitless trials, after which a task seems half as promising
+_NOTABLE = 0.98  # a smaller gain does not make a trial fruitful
+_LEAST_HEADROOM = 0.1  # of a task's time
+_HALF_LIFE = 10  # fruitless trials, after which a task seems half as promising
 
 
 class TunedTask:
@@ -34,21 +36,35 @@ class TunedTask:
         self._fruitless, self._steps, self.seconds = 0, 0, 0.0
 
     @property
-    def promise(self) -> float:
-        """The weighted latency, discounted by the time that it has had and by trials that came to nothing."""
+    def speed(self) -> float:
+        """In the arithmetic really done, for each microsecond."""
+        return self._work / self.summary.microseconds if self.summary.microseconds else 0
+
+    @property
+    def _work(self) -> float:
+        return self.summary.flops / (self._started[0].best.saving if self._started else 1)
+
+    @property
+    def winner(self) -> Config:
+        return self._started[0].best.config if self._started and self.summary.ratio < 1 else []
+
+    def promise(self, top_speed: float) -> float:
+        """The weighted latency that the fastest task's speed would save, less for time spent and fruitless trials."""
         if not self._steps:
             return math.inf
-        return self.summary.microseconds * self.task.weight / (1 + self.seconds) / 2 ** (self._fruitless / _HALF_LIFE)
+        latency = self.summary.microseconds
+        headroom = max(latency - self._work / (top_speed or 1), 0) + _LEAST_HEADROOM * latency
+        return headroom * self.task.weight / math.sqrt(1 + self.seconds) / 2 ** (self._fruitless / _HALF_LIFE)
 
     @property
     def seconds_per_step(self) -> float:
         return self.seconds / max(self._steps, 1)
 
-    def step(self) -> None:
+    def step(self, hints: Sequence[Config]) -> None:
         start = time.perf_counter()
         try:
             if self._started:
-                self._try_another(*self._started)
+                self._try_another(hints, *self._started)
             else:
                 self._start()
         except Error as error:
@@ -82,9 +98,9 @@ class TunedTask:
             search.learn_space(built)
             self._confirm(built, trials, twin, search)
 
-    def _try_another(self, trials: Trials, twin: Trials | None, search: Search) -> None:
+    def _try_another(self, hints: Sequence[Config], trials: Trials, twin: Trials | None, search: Search) -> None:
         with self.lab.timing(SEARCHING):
-            config = search.propose() if self._fruitless < _FRUITLESS_TRIALS else None
+            config = search.propose(hints) if self._fruitless < _FRUITLESS_TRIALS else None
         if config is None:
             self.summary.is_terminated = True
             return
@@ -100,19 +116,20 @@ class TunedTask:
         search.observe(built.config, record.ratio)
         self.summary.trials += 1
         self.summary.default_microseconds = trials.default_microseconds
-        if record.ratio < GAIN * self.summary.ratio:
+        if trials.is_promising(record):
             self._confirm(built, trials, twin, search)
 
     def _confirm(self, built: Built, trials: Trials, twin: Trials | None, search: Search) -> None:
         record = trials.confirm(built)
-        search.observe(built.config, record.ratio)
-        if record.outcome == WON and record.ratio < self.summary.ratio:
-            self.summary.ratio, self._fruitless = record.ratio, 0
+        search.observe(built.config, trials.best_ratio if record.outcome == WON else record.ratio)
+        if record.outcome == WON:
+            self._fruitless = 0 if trials.best_ratio < _NOTABLE * self.summary.ratio else self._fruitless
+            self.summary.ratio = trials.best_ratio
             if twin and len(twin.default.config) == len(built.config):
                 twin.confirm(twin.build(built.config))
 
 
-def _is_allowed(config: database.Config, winograd: bool) -> bool:
+def _is_allowed(config: Config, winograd: bool) -> bool:
     return winograd or all(stage.get("template") != "winograd" for stage in config)
 
 
@@ -133,5 +150,7 @@ def spend(tasks: Sequence[TunedTask], deadline: float, after_step: Callable[[], 
             for task in tasks
             if not task.summary.is_terminated and time.perf_counter() + task.seconds_per_step < deadline
         ]:
-            max(ready, key=lambda task: task.promise).step()
+            fastest = sorted(tasks, key=lambda task: -task.speed)
+            hints = [task.winner for task in fastest if task.winner]
+            max(ready, key=lambda task: task.promise(fastest[0].speed)).step(hints)
             after_step()

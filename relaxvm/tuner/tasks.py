@@ -23,6 +23,7 @@ from relaxvm.ir.primitive import Kind
 from relaxvm.ir.types import TensorType
 from relaxvm.transform.cleanup import clone
 from relaxvm.vm.executable import Executable
+from relaxvm.vm.notes import Notes
 
 Options = list[dict[str, list[Any]]]  # for each anchor, the values worth trying of each setting
 
@@ -31,6 +32,7 @@ class Built(NamedTuple):
     executable: Executable
     config: Config  # every setting, as it came out
     options: Options
+    saving: float  # how many times fewer multiplications it does than are counted
 
 
 @dataclass(eq=False)
@@ -61,7 +63,8 @@ class Task:
             anchor.config = stage
         executable = pipeline.build_kernels(Module([Function("main", region, ["result"])]), target, winograd)
         outcomes = [stage.outcome for stage in stages if stage.outcome]
-        return Built(executable, [item.config for item in outcomes], [item.options for item in outcomes])
+        saving = max(note.saving for note in Notes.unpack(executable._notes).kernels.values())
+        return Built(executable, [item.config for item in outcomes], [item.options for item in outcomes], saving)
 
     def _region(self) -> Region:
         """The group, with its constants inside it, and seeded weights in the place of the packed ones."""

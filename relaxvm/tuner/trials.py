@@ -19,9 +19,9 @@ from relaxvm.tuner.tasks import Built, Task
 from relaxvm.tuner.worker import Worker
 from relaxvm.vm.executable import Executable
 
-GAIN = 0.98  # a winner takes at most this much of the default's time
-_STEADINESS = 75  # and is the faster in this percentage of the rounds
-_FIRST, _SECOND = (16, 0.12), (48, 0.5)  # the rounds and the seconds of a measurement
+_OVER_DEFAULT, _OVER_BEST = 0.98, 0.99  # the most of their times that a winner takes
+_STEADINESS = 75  # it is faster than the default in this percentage of the rounds
+_FIRST, _SECOND = (12, 0.1), (40, 0.4)  # the rounds and the seconds of a measurement
 _PATIENCE_SECONDS, _PATIENCE_RUNS = 10, 100
 
 
@@ -53,9 +53,12 @@ class OutOfTime(Exception):
 
 
 class Trials:
+    """A machine's speed drifts, so a candidate is only ever compared with builds that take turns with it."""
+
     def __init__(self, lab: Lab, task: Task) -> None:
         self.lab, self.task = lab, task
-        self.default = self.build([])
+        self.best = self.default = self.build([])
+        self.best_ratio = 1.0  # of its time to the default's
         self.default_microseconds = 0.0  # the least so far, since noise only adds
 
     def build(self, config: Config) -> Built:
@@ -63,58 +66,57 @@ class Trials:
             return self.task.build(config, self.lab.target, self.lab.winograd)
 
     def measure_default(self) -> Record:
-        return self._record(self.default, self._run(self.default, 4, _FIRST[1]), DEFAULT)
+        answer = self._run([self.default], 4, _FIRST[1])
+        return self._record(self.default, answer, DEFAULT, 1, 1)
 
     def measure(self, built: Built) -> Record:
-        return self._record(built, self._run(built, *_FIRST), MEASURED)
+        answer = self._run([built, self.best], *_FIRST)
+        ratio = 0 if answer.failure else _median_ratio(answer, 0, 1) * self.best_ratio
+        return self._record(built, answer, MEASURED, ratio, self.best_ratio)
+
+    def is_promising(self, record: Record) -> bool:
+        return record.ratio < min(_OVER_DEFAULT, _OVER_BEST**2 * self.best_ratio)
 
     def confirm(self, built: Built) -> Record:
-        """A second and longer measurement, in newly allocated memory, decides whether it has won."""
-        answer = self._run(built, *_SECOND)
-        ratios = np.divide(answer.microseconds, answer.default_microseconds)
-        has_won = not answer.failure and np.median(ratios) <= GAIN and np.percentile(ratios, _STEADINESS) < 1
-        return self._record(built, answer, WON if has_won else LOST)
+        """A second and longer measurement, in newly allocated memory, against the best so far and the default."""
+        rivals = [self.best] if self.best is self.default else [self.best, self.default]
+        answer = self._run([built, *rivals], *_SECOND)
+        if answer.failure:
+            return self._record(built, answer, LOST, 0, 1)
+        ratio, over_best = _median_ratio(answer, 0, -1), _median_ratio(answer, 0, 1)
+        is_steady = np.percentile(np.divide(answer.microseconds[0], answer.microseconds[-1]), _STEADINESS) < 1
+        if not (ratio <= _OVER_DEFAULT and over_best <= _OVER_BEST and is_steady):
+            return self._record(built, answer, LOST, over_best * self.best_ratio, 1)
+        record, beaten = self._record(built, answer, WON, ratio, 1), self.best
+        if beaten is not self.default:
+            self._record(beaten, answer, LOST, ratio / over_best, 1)
+        self.best, self.best_ratio = built, min(over_best * self.best_ratio, _OVER_DEFAULT)
+        return record
 
-    def _run(self, built: Built, rounds: int, seconds: float) -> Answer:
-        lab = self.lab
-        request = Request(
-            self.default.executable,
-            built.executable,
-            self.task.inputs(),
-            lab.sweep,
-            lab.footprint,
-            lab.threads,
-            rounds,
-            seconds,
-        )
-        left = lab.deadline - time.perf_counter()
-        patience = (
-            _PATIENCE_SECONDS + _PATIENCE_RUNS * self.default_microseconds / 1e6 if self.default_microseconds else left
-        )
+    def _run(self, builds: list[Built], rounds: int, seconds: float) -> Answer:
+        lab, executables = self.lab, [built.executable for built in builds]
+        request = Request(executables, self.task.inputs(), lab.sweep, lab.footprint, lab.threads, rounds, seconds)
+        patience = left = lab.deadline - time.perf_counter()
+        if self.default_microseconds:
+            patience = _PATIENCE_SECONDS + _PATIENCE_RUNS * self.default_microseconds / 1e6
         with lab.timing(MEASURING):
             answer = lab.worker.measure(request, max(min(patience, left), 0))
         if answer.failure == "timed out" and left <= patience:
             raise OutOfTime
         return answer
 
-    def _record(self, built: Built, answer: Answer, outcome: str) -> Record:
-        """The default's median, and the candidate's time by the median of the rounds' ratios, which noise moves less."""
-        lab, task, times = self.lab, self.task, [0.0, 0.0]
-        if not answer.failure:
-            usual = float(np.median(answer.default_microseconds))
-            ratio = float(np.median(np.divide(answer.microseconds, answer.default_microseconds)))
-            times = [round(usual * (1 if outcome == DEFAULT else ratio), 4), round(usual, 4)]
+    def _record(self, built: Built, answer: Answer, outcome: str, ratio: float, last_ratio: float) -> Record:
+        """`ratio` is this build's time over the default's, and `last_ratio` that of the answer's last build."""
+        lab, task = self.lab, self.task
+        usual = 0 if answer.failure else float(np.median(answer.microseconds[-1])) / last_ratio
+        if usual and last_ratio == 1:
             self.default_microseconds = min(self.default_microseconds or usual, usual)
         key = task.workload, lab.target.platform.description, lab.threads, list(task.sizes.values())
-        record = Record(
-            *key,
-            task.name,
-            task.node,
-            built.config,
-            answer.failure or outcome,
-            times[0],
-            times[1],
-            round(time.time(), 3),
-        )
+        times = round(usual * ratio, 4), round(usual, 4), round(time.time(), 3)
+        record = Record(*key, task.name, task.node, built.config, answer.failure or outcome, *times)
         database.append(lab.path, [record])
         return record
+
+
+def _median_ratio(answer: Answer, first: int, second: int) -> float:
+    return float(np.median(np.divide(answer.microseconds[first], answer.microseconds[second])))

@@ -149,7 +149,7 @@ def _sweep(target: Target | CudaTarget) -> Executable:
 
 
 def _check_runnable(lab: Lab) -> None:
-    request = Request(lab.sweep, lab.sweep, [("float32", [1, ROW])], lab.sweep, 0, lab.threads, 1, 0)
+    request = Request([lab.sweep], [("float32", [1, ROW])], lab.sweep, 0, lab.threads, 1, 0)
     try:
         failure = lab.worker.measure(request, _STARTUP_SECONDS).failure
     except Error as error:

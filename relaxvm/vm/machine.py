@@ -17,6 +17,7 @@ from relaxvm.vm.device import HOST
 from relaxvm.vm.executable import Executable
 from relaxvm.vm.interpreter import Observer
 from relaxvm.vm.memory import Tensor
+from relaxvm.vm.notes import KernelNote, Notes
 from relaxvm.vm.report import Report
 
 Instrument = Callable[[str, bool, tuple[Any, ...], Any], object]
@@ -76,11 +77,13 @@ class VirtualMachine:
         """Has `callback(name, before, args, result)` called before and after each call. None removes it.
 
         Tensors come as read-only arrays, which are valid until the callback returns. A kernel's last
-        argument is its output, which is also its result; before any call the result is None.
+        argument is its output, which is also its result; before any call the result is None. Of a
+        concatenation, it is only the part that this kernel writes.
         """
         if callback is not None and not callable(callback):
             raise Error(f"an instrument must be callable, but got {type(callback).__name__}")
-        self._observer = None if callback is None else functools.partial(_call_instrumented, callback)
+        kernels = Notes.unpack(self._executable._notes).kernels
+        self._observer = None if callback is None else functools.partial(_call_instrumented, callback, kernels)
 
     def _take_context(self) -> Context:
         try:
@@ -123,13 +126,20 @@ def _gpu_contexts(exe: Executable, device: str | None, threads: int, cuda_graph:
     return lambda: context
 
 
-def _call_instrumented(callback: Instrument, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
+def _call_instrumented(
+    callback: Instrument, kernels: Mapping[str, KernelNote], call: Call, args: list[Any], perform: Callable[[], Any]
+) -> Any:
     shown = _for_instrument(tuple(arg for arg in args if isinstance(arg, Tensor) or not call.is_kernel))
-    callback(call.callee, True, shown, None)
-    result = perform()
-    if call.writes_output:  # read again, because a GPU's tensors come as copies
-        shown = (*shown[:-1], _for_instrument(args[len(shown) - 1]))
-    callback(call.callee, False, shown, shown[-1] if call.writes_output else _for_instrument(result))
+
+    def with_output() -> tuple[Any, ...]:
+        """Read each time, because a GPU's tensors come as copies."""
+        if not call.writes_output:
+            return tuple(shown)
+        return *shown[:-1], kernels.get(call.callee, KernelNote()).written(_for_instrument(args[len(shown) - 1]))
+
+    callback(call.callee, True, with_output(), None)
+    result, after = perform(), with_output()
+    callback(call.callee, False, after, after[-1] if call.writes_output else _for_instrument(result))
     return result
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from relaxvm.vm.builtins import BUILTINS, PREFIX
 
 # An integer, ["size", n] for a call's nth integer operand, or the name of a function of sizes and then its arguments.
@@ -22,12 +24,18 @@ class KernelNote:
     flops: Formula = 0
     graph: str = ""
     tir: str = ""
-    part: Formula = 0  # how many bytes it writes, if they are only a part of its output
+    part: Sequence[int] = ()  # the axis, first index and length of what it writes, if that is not all of its output
     saving: float = 1  # how many times fewer multiplications it does than `flops` counts
 
     @property
     def settings(self) -> str:
         return ",".join(f"{name}={value}" for name, value in self.config.items())
+
+    def written(self, output: np.ndarray) -> np.ndarray:
+        if not self.part:
+            return output
+        axis, first, length = self.part
+        return output[*[slice(None)] * axis, first : first + length]
 
 
 @dataclass

@@ -115,6 +115,18 @@ def test_a_version_2_executable_opens_runs_and_verifies(kind, request):
         run(executable, inputs["x"], np.int64([3, 0]))
 
 
+def test_a_version_3_executable_opens_runs_and_verifies():
+    """It has tuned kernels, which write parts of one tensor."""
+    executable = relaxvm.load(RELEASED / "version-3.rvm")
+    assert "Tuned:     3 of 5 kernels" in executable.stats()
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("the file holds code for x86-64 Linux")
+    model, x = onnx.parser.parse_model((RELEASED / "version-3.onnxtxt").read_text()), normal(3, 2, 6, 5)
+    assert_close(run(executable, x), onnx_runtime(model, x))
+    found = relaxvm.verify(executable, {"x": x}, reference=model)
+    assert (found.culprit, {"p", "b"} <= {call.tensor for call in found.calls}) == (None, True)
+
+
 def test_an_explained_report_opens_whole():
     text = (RELEASED / "version-1-explained.json").read_text()
     report = relaxvm.Report.from_json(text)

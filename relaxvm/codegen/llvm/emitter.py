@@ -76,7 +76,7 @@ class Emitter:
                     self.builder.intrinsic("prefetch", address, I32(0), I32(2), I32(1), result=VOID)
 
     def _interleave(self, statements: Sequence[Statement]) -> int:
-        """Evaluates the leading definitions of slow, independent values an instruction of each at a time; counts them."""
+        """Evaluates the leading definitions of slow, independent values in step, and says how many there are."""
         group: dict[Expr, Expr] = {}
         for statement in statements:
             if not isinstance(statement, Assign) or not _is_slow_definition(statement):

@@ -193,7 +193,7 @@ class _Bands:
     def _multiply(
         self, stage: Workload, tile: tiling.Tile, image: Dim, top: Dim, rows: Dim, most: Dim, patches: Patches | None
     ) -> Callable[[Dim], None]:
-        """What computes one panel of a convolution, for `rows` rows from `top`, of which there are at `most` so many."""
+        """What computes one panel of a convolution for `rows` rows from `top`. `most` bounds `rows`."""
         assert stage.anchor is not None
         x, panels = stage.operand(stage.anchor.inputs[0]), stage.panels(stage.anchor.inputs[1])
         assert panels is not None

@@ -39,7 +39,7 @@ def patch_grid(node: Node, winograd: ops.Winograd) -> Shape:
 
 
 def cycles(node: Node, winograd: ops.Winograd, target: Target) -> float:
-    """For one image; without `winograd`, done directly. Weights come from memory, mostly while the arithmetic goes on."""
+    """For one image; without `winograd`, done directly. Fetching the weights mostly overlaps the arithmetic."""
     filters, height, width, channels = map(dims.estimate, node.inputs[1].shape)
     lanes = target.lanes("float32")
     vectors = -(-filters // lanes)
