@@ -1,9 +1,10 @@
-"""Prints relaxvm's speed beside ONNX Runtime's. Run nothing else meanwhile."""
+"""Prints relaxvm's speed beside ONNX Runtime's and that of other installed engines. Run nothing else meanwhile."""
 
 import argparse
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ import onnx
 
 import relaxvm
 from benchmarks import models
-from benchmarks.compare import compare, workers
+from benchmarks.compare import OURS, PEERS, YARDSTICK, Result, compare, pair, workers
 from benchmarks.tables import print_heading, print_row
 from relaxvm.contrib_byoc.dnnl import binding as dnnl
 
 TOLERANCE = 1e-4
+OFFLOADED = "With oneDNN"
 ONE_OPERATOR = '<ir_version: 8, opset_import: ["" : 17]> one (float[1, 16] x) => (float[1, 16] y) { y = Relu(x) }'
 
 
@@ -26,27 +28,36 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--length", type=int, default=128, help="tokens, for a model that takes input_ids")
+    parser.add_argument("--brief", action="store_true", help="only the speed, and only beside ONNX Runtime")
+    parser.add_argument("--chart", type=Path, help="a picture of the speeds to write; it needs matplotlib")
     return parser.parse_args()
 
 
 def inputs_for(executable: relaxvm.Executable, batch: int, length: int) -> dict[str, np.ndarray]:
-    tokens = models.tokens(batch, length)
-    return {spec.name: tokens.get(spec.name, models.images(batch)["data"]) for spec in executable.inputs}
+    tokens, random = models.tokens(batch, length), np.random.default_rng(1)
+
+    def image(first: int | str, *rest: int | str) -> np.ndarray:
+        shape = first if isinstance(first, int) else batch, *(size if isinstance(size, int) else 224 for size in rest)
+        return random.standard_normal(shape, np.float32)
+
+    return {spec.name: tokens[spec.name] if spec.name in tokens else image(*spec.shape) for spec in executable.inputs}
 
 
-def has_onednn() -> bool:
+def other_columns() -> list[str]:
+    installed = [label for label, package in PEERS.items() if find_spec(package)]
     try:
-        return bool(dnnl.version())
+        dnnl.version()
     except relaxvm.Error as error:
         print(f"leaving out oneDNN: {error}", file=sys.stderr)
-        return False
+        return installed
+    return [*installed, OFFLOADED]
 
 
 def main(saved: Path) -> int:
     options = parse_arguments()
-    costs, worst_error = [], 0.0
-    offloaded = [saved.with_stem("dnnl")] * has_onednn()
-    speeds = ["relaxvm (ms)", "ONNX Runtime (ms)", "Speed-up", *["With oneDNN (ms)"] * len(offloaded)]
+    others, costs, worst_error = [] if options.brief else other_columns(), [], 0.0
+    results: dict[int, dict[str, dict[str, Result]]] = {threads: {} for threads in options.threads}
+    speeds = [f"{OURS} (ms)", f"{YARDSTICK} (ms)", "Speed-up", *(f"{label} (ms)" for label in others)]
     print_heading("Model", "Threads", *speeds, "Relative error")
     for name in options.models or models.MODELS:
         try:
@@ -54,49 +65,65 @@ def main(saved: Path) -> int:
         except models.Offline as error:
             print(f"skipping {name}: {error}", file=sys.stderr)
             continue
-        start = time.perf_counter()
+        name, start = Path(name).stem, time.perf_counter()
         executable = relaxvm.compile(model)
         compile_seconds = time.perf_counter() - start
         executable.save(saved)
-        for path in offloaded:
-            relaxvm.compile(model, offload=["dnnl"]).save(path)
+        entrants = {**pair(saved, model), **{label: (PEERS[label], model) for label in others if label in PEERS}}
+        if OFFLOADED in others:
+            entrants[OFFLOADED] = "relaxvm", saved.with_stem("dnnl")
+            relaxvm.compile(model, offload=["dnnl"]).save(saved.with_stem("dnnl"))
         inputs = inputs_for(executable, options.batch, options.length)
         for threads in options.threads:
-            (ours, *others), theirs, error = compare([saved, *offloaded], model, inputs, threads, options.rounds)
-            cells = *_speeds(ours, theirs, 1e3), *(f"{seconds * 1e3:.2f}" for seconds in others)
-            print_row(Path(name).stem, threads, *cells, f"{error:.0e}")
+            row = results[threads][name] = compare(entrants, inputs, threads, options.rounds)
+            error = np.max([result.error for label, result in row.items() if label not in PEERS])
+            cells = [_peer_cell(row.get(label)) for label in others]
+            print_row(name, threads, *_speeds(row, 1e3), *cells, f"{error:.0e}")
             worst_error = np.maximum(worst_error, error)
-        starts = []
-        for _ in range(3):
-            with workers([saved], model, inputs, options.threads[-1]) as pair:
-                starts.append(
-                    [*(worker.startup_seconds for worker in pair), *(worker.peak_megabytes for worker in pair)]
-                )
-        costs.append((Path(name).stem, compile_seconds, *np.min(starts, axis=0)))
+        if not options.brief:
+            costs.append((name, f"{compile_seconds:.1f}", *_startup(saved, model, inputs, options.threads[-1])))
 
-    print_heading("Model", "Compile (s)", "First result (s)", "ONNX Runtime", "Peak memory (MB)", "ONNX Runtime")
-    for name, compile_seconds, *seconds, our_memory, their_memory in costs:
-        print_row(
-            name,
-            f"{compile_seconds:.1f}",
-            *(f"{value:.2f}" for value in seconds),
-            round(our_memory),
-            round(their_memory),
-        )
+    if not options.brief:
+        print_heading("Model", "Compile (s)", "First result (s)", YARDSTICK, "Peak memory (MB)", YARDSTICK)
+        for cells in costs:
+            print_row(*cells)
+        _print_call_cost(saved, options.rounds)
+    if options.chart:
+        from benchmarks.chart import draw
 
-    model = saved.with_name("one.onnx")
-    onnx.save(onnx.parser.parse_model(ONE_OPERATOR), model)
-    relaxvm.compile(model).save(saved)
-    (ours,), theirs, _ = compare([saved], model, {"x": np.ones((1, 16), np.float32)}, 1, options.rounds, seconds=0.1)
-    print_heading("Model", "relaxvm (µs)", "ONNX Runtime (µs)", "Speed-up")
-    print_row("one operator", *_speeds(ours, theirs, 1e6))
+        draw(options.chart, results)
     if not worst_error < TOLERANCE:
         print(f"a result differs from ONNX Runtime's by {worst_error:.0e}", file=sys.stderr)
     return int(not worst_error < TOLERANCE)
 
 
-def _speeds(ours: float, theirs: float, scale: float) -> list[str]:
+def _speeds(row: dict[str, Result], scale: float) -> list[str]:
+    ours, theirs = row[OURS].seconds, row[YARDSTICK].seconds
     return [f"{ours * scale:.2f}", f"{theirs * scale:.2f}", f"{theirs / ours:.2f}x"]
+
+
+def _peer_cell(result: Result | None) -> str:
+    if result is None:
+        return "failed"
+    return f"{result.seconds * 1e3:.2f}" + ("" if result.error < TOLERANCE else f" (off by {result.error:.0e})")
+
+
+def _startup(saved: Path, model: Path, inputs: dict[str, np.ndarray], threads: int) -> list[str]:
+    starts = []
+    for _ in range(3):
+        with workers(pair(saved, model), inputs, threads) as both:
+            starts.append([(worker.startup_seconds, worker.peak_megabytes) for worker in both.values()])
+    seconds, megabytes = np.min(starts, axis=0).T
+    return [*(f"{value:.2f}" for value in seconds), *(f"{value:.0f}" for value in megabytes)]
+
+
+def _print_call_cost(saved: Path, rounds: int) -> None:
+    model = saved.with_name("one.onnx")
+    onnx.save(onnx.parser.parse_model(ONE_OPERATOR), model)
+    relaxvm.compile(model).save(saved)
+    row = compare(pair(saved, model), {"x": np.ones((1, 16), np.float32)}, 1, rounds, seconds=0.1)
+    print_heading("Model", f"{OURS} (µs)", f"{YARDSTICK} (µs)", "Speed-up")
+    print_row("one operator", *_speeds(row, 1e6))
 
 
 with tempfile.TemporaryDirectory() as folder:

@@ -1,43 +1,53 @@
 """The benchmark's method: a process for each engine, alternating rounds, and each one's best median."""
 
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.engines import Worker, relative_error
+from benchmarks.engines import EngineFailed, Worker, relative_error
+
+OURS, YARDSTICK = "relaxvm", "ONNX Runtime"
+PEERS = {"OpenVINO": "openvino", "TVM": "tvm"}  # each is left out where it is not installed or cannot run the model
+_HOPELESS = 10  # times the yardstick's time; one round is enough for such an engine
+
+Entrants = Mapping[str, tuple[str, Path]]  # by a column's heading: the engine, and its file
 
 
-class Comparison(NamedTuple):
-    ours: list[float]  # seconds, for each executable
-    theirs: float
-    error: float  # the worst
+class Result(NamedTuple):
+    seconds: float
+    error: float  # against the yardstick
+
+
+def pair(executable: Path, model: Path) -> Entrants:
+    return {OURS: ("relaxvm", executable), YARDSTICK: ("onnxruntime", model)}
 
 
 @contextmanager
-def workers(
-    executables: Sequence[Path], model: Path, inputs: Mapping[str, np.ndarray], threads: int
-) -> Iterator[list[Worker]]:
-    """Ours, then ONNX Runtime's."""
+def workers(entrants: Entrants, inputs: Mapping[str, np.ndarray], threads: int) -> Iterator[dict[str, Worker]]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        path = Path(folder, "inputs.npz")
+        path, started = Path(folder, "inputs.npz"), {}
         np.savez(path, **inputs)
-        pairs = [*(("relaxvm", file) for file in executables), ("onnxruntime", model)]
-        yield [stack.enter_context(closing(Worker(engine, file, path, threads))) for engine, file in pairs]
+        for label, (engine, file) in entrants.items():
+            try:
+                started[label] = stack.enter_context(closing(Worker(engine, file, path, threads)))
+            except EngineFailed as error:
+                if label not in PEERS:
+                    raise
+                print(f"leaving out {label}: {error}", file=sys.stderr)
+        yield started
 
 
 def compare(
-    executables: Sequence[Path],
-    model: Path,
-    inputs: Mapping[str, np.ndarray],
-    threads: int,
-    rounds: int,
-    seconds: float = 0.25,
-) -> Comparison:
-    with workers(executables, model, inputs, threads) as everyone:
-        *ours, theirs = np.min([[worker.median_seconds(seconds) for worker in everyone] for _ in range(rounds)], axis=0)
-        errors = [relative_error(worker.result, everyone[-1].result) for worker in everyone[:-1]]
-        return Comparison(ours, theirs, float(np.max(errors)))
+    entrants: Entrants, inputs: Mapping[str, np.ndarray], threads: int, rounds: int, seconds: float = 0.25
+) -> dict[str, Result]:
+    with workers(entrants, inputs, threads) as everyone:
+        best = {label: worker.median_seconds(seconds) for label, worker in everyone.items()}
+        for label in [label for label in everyone if best[label] < _HOPELESS * best[YARDSTICK]] * (rounds - 1):
+            best[label] = min(best[label], everyone[label].median_seconds(seconds))
+        right = everyone[YARDSTICK].result
+        return {label: Result(best[label], relative_error(worker.result, right)) for label, worker in everyone.items()}

@@ -1,9 +1,10 @@
-"""Runs an engine in a process of its own, so that one's idle threads cannot disturb the other's.
+"""Runs an engine in a process of its own, so that one's idle threads cannot disturb the others'.
 
 As a script it serves one model: it answers each line on stdin, a number of seconds, with the median
 time of a call over that long. It imports only what its engine needs.
 """
 
+import os
 import subprocess
 import sys
 import time
@@ -14,13 +15,20 @@ from typing import Any
 import numpy as np
 
 _SETTLE_SECONDS = 0.2  # for the other engine's threads to stop spinning
+_SLOW_SECONDS = 2
 
 
-def open_engine(engine: str, model: str, threads: int) -> Callable[[dict[str, np.ndarray]], Sequence[Any]]:
-    if engine == "relaxvm":
-        import relaxvm
+Inputs = dict[str, np.ndarray]
+Run = Callable[[Inputs], Sequence[Any]]
 
-        return relaxvm.VirtualMachine(relaxvm.load(model), threads=threads).run
+
+def _relaxvm(model: str, inputs: Inputs, threads: int) -> Run:
+    import relaxvm
+
+    return relaxvm.VirtualMachine(relaxvm.load(model), threads=threads).run
+
+
+def _onnxruntime(model: str, inputs: Inputs, threads: int) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -29,15 +37,47 @@ def open_engine(engine: str, model: str, threads: int) -> Callable[[dict[str, np
     return lambda inputs: session.run(None, inputs)
 
 
+def _openvino(model: str, inputs: Inputs, threads: int) -> Run:
+    sys.modules["openvino_telemetry"] = None  # even where it is installed, nothing is reported
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in inputs.items()})
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = core.compile_model(graph, "CPU", options).create_infer_request()
+    return lambda inputs: request.infer(inputs, share_inputs=True)
+
+
+def _tvm(model: str, inputs: Inputs, threads: int) -> Run:
+    """Untuned, as relaxvm is."""
+    os.environ["TVM_NUM_THREADS"] = str(threads)
+    import onnx
+    import tvm
+    from tvm.relax.frontend.onnx import from_onnx
+
+    module = from_onnx(onnx.load(model), shape_dict={name: list(array.shape) for name, array in inputs.items()})
+    target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+    main = tvm.relax.VirtualMachine(tvm.compile(module, target), tvm.cpu())["main"]
+    return lambda inputs: [main(*map(tvm.runtime.tensor, inputs.values())).numpy()]
+
+
+ENGINES = {"relaxvm": _relaxvm, "onnxruntime": _onnxruntime, "openvino": _openvino, "tvm": _tvm}
+
+
 def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs))
+
+
+class EngineFailed(Exception):
+    pass
 
 
 class Worker:
     """An engine's process, once it has given its first result."""
 
     def __init__(self, engine: str, model: Path, inputs: Path, threads: int) -> None:
-        result = inputs.with_name(f"{model.name}.npy")
+        result = inputs.with_name(f"{engine}-{model.name}.npy")
         command = [sys.executable, "-m", "benchmarks.engines", engine, model, inputs, result, str(threads)]
         start = time.perf_counter()
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -48,7 +88,7 @@ class Worker:
     def _answer(self) -> float:
         line = self.process.stdout.readline()
         if not line:
-            raise RuntimeError(f"an engine's process ended with status {self.process.wait()}")
+            raise EngineFailed(f"its process ended with status {self.process.wait()}")
         return float(line)
 
     def median_seconds(self, duration: float) -> float:
@@ -71,12 +111,12 @@ def _peak_megabytes() -> float:
 
 def _serve(engine: str, model: str, inputs_path: str, result_path: str, threads: str) -> None:
     inputs = dict(np.load(inputs_path))
-    run = open_engine(engine, model, int(threads))
+    run = ENGINES[engine](model, inputs, int(threads))
     np.save(result_path, run(inputs)[0])
     print(_peak_megabytes(), flush=True)
     for line in sys.stdin:
         times, deadline = [], time.perf_counter() + float(line)
-        while (start := time.perf_counter()) < deadline or len(times) < 5:
+        while (start := time.perf_counter()) < deadline or (len(times) < 5 and sum(times) < _SLOW_SECONDS):
             run(inputs)
             times.append(time.perf_counter() - start)
         print(float(np.median(times)), flush=True)

@@ -7,7 +7,7 @@ import onnxruntime
 
 import relaxvm
 from benchmarks import models
-from benchmarks.compare import compare
+from benchmarks.compare import compare, pair
 from benchmarks.engines import relative_error
 
 model = models.MODELS["resnet18"]()
@@ -31,5 +31,5 @@ if not error < 1e-4:
     sys.exit("The results differ.")
 
 threads = int(report.configuration["Number of threads"])
-(ours,), theirs, _ = compare([saved], model, inputs, threads, rounds=8)
+ours, theirs = (result.seconds for result in compare(pair(saved, model), inputs, threads, rounds=8).values())
 print(f"On {threads} threads: relaxvm {ours * 1e3:.1f} ms, ONNX Runtime {theirs * 1e3:.1f} ms ({theirs / ours:.2f}x)")

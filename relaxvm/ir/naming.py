@@ -9,7 +9,7 @@ from relaxvm.ir.graph import Node
 from relaxvm.ir.primitive import Kind
 
 _MAX_PARTS = 6
-_INDEXING_ONLY = (ops.TRANSPOSE, ops.RESHAPE, ops.UNPACK, ops.PLACE)  # left out of a name that has anything else
+_INDEXING_ONLY = (ops.TRANSPOSE, ops.RESHAPE, ops.SLICE, ops.UNPACK, ops.PLACE)  # left out if there is anything else
 
 
 def name_of(nodes: Sequence[Node]) -> str:

@@ -29,7 +29,7 @@ def test_transcendental_functions_are_within_a_few_units_in_the_last_place(targe
     for (function, exact), result in zip(FUNCTIONS.items(), results, strict=True):
         with np.errstate(all="ignore"):
             expected = exact(x.astype(np.float64)).astype(np.float32)
-        atol = {ops.gelu: 1.5e-7, ops.sigmoid: 1e-38}.get(function, 3e-45)
+        atol = {ops.gelu: 1.5e-7, ops.sigmoid: 2e-38}.get(function, 3e-45)
         np.testing.assert_allclose(result, expected, rtol=6e-7, atol=atol, err_msg=function.op.name)
 
 

@@ -154,7 +154,7 @@ def test_executables_are_judged_round_by_round_so_a_swinging_machine_cancels_out
 
 
 def with_another_tir(monkeypatch):
-    monkeypatch.setattr(tiling, "rows_per_block", lambda *_: 12)
+    monkeypatch.setattr(tiling, "even_block", lambda total, at_most, multiple: multiple)
     return relaxvm.compile(network())
 
 

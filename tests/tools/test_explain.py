@@ -131,7 +131,7 @@ def test_a_kernels_name_forces_every_call_of_it(made_up_machine):
     [
         ({"absent": {"rows": 2}}, "'absent': no generated kernel has that name or that node"),
         ({"y": {"rows": 2}}, "'y': its kernel has nothing to set"),
-        ({"m": {"rows": 0}}, r"node 'm' \(MatMul\): rows must be one of 1, 2, "),
+        ({"m": {"rows": 0}}, r"node 'm' \(MatMul\): rows must be one of 1 to 16, not 0"),
         ({"m": {"depth": 2}}, "the template 'matmul' has no 'depth'; it has template, rows, vectors"),
         ({"m": {"template": "winograd"}}, "its template cannot be 'winograd'; it is 'matmul'"),
         ({"m": 3}, "configs must be a dict"),

@@ -64,7 +64,7 @@ def test_a_channels_last_network_has_no_transposes(tmp_path):
         t2 = Transpose<perm=[0, 3, 1, 2]>(p)  c2 = Conv<group=8>(t2, d)  u2 = Transpose<perm=[0, 2, 3, 1]>(c2)
         sum = Add(u2, x)  y = ReduceMean<axes=[1, 2], keepdims=0>(sum) }"""
     model = onnx_model(text, pads=[0, 1, 1, 0, 0, 1, 1, 0], **WEIGHTS)
-    assert kernel_names(checked(model, normal(2, 6, 6, 8))) == ["fused_conv2d_add_relu", "fused_conv2d_add", "mean"]
+    assert kernel_names(checked(model, normal(2, 6, 6, 8))) == ["fused_conv2d_add_relu_conv2d_add", "mean"]
     assert transposes(model, tmp_path) == 0
 
 

@@ -32,7 +32,7 @@ def test_resnet18_stores_everything_but_its_output_in_half_the_bytes():
     model, x = models.resnet(18, side=64), normal(2, 3, 64, 64)
     executable = relaxvm.compile(model, dtype="float16")
     assert 1e-5 < relative_error(run(executable, x)[0], onnx_runtime(model, x)[0]) < 2e-3
-    assert stored_types(executable, x) == ["float16"] * 22 + ["float32"]
+    assert stored_types(executable, x) == ["float16"] * 21 + ["float32"]
     assert {array.dtype.name for array in executable._constants} == {"float16"}
     assert (executable.inputs[0].dtype, executable.outputs[0].dtype) == ("float32", "float32")
 

@@ -58,7 +58,7 @@ def test_the_node_table_has_the_debug_executors_columns():
         "3",
         "1",
     ]
-    assert (len(rest), total.split()[0]) == (3, "Total_time")
+    assert (len(rest), total.split()[0]) == (2, "Total_time")
 
 
 def test_hostile_names_stay_text_in_csv_and_traces(hostile):
@@ -115,7 +115,7 @@ def column(page, number):
 def test_the_profile_page(open_page, tmp_path):
     onnx.save(mobilenet_block(), tmp_path / "model.onnx")
     page = open_page(in_a_new_process("-m", "relaxvm", "profile", tmp_path / "model.onnx", "--format", "html").stdout)
-    assert (page.locator("#timeline rect").count(), page.locator("#roofline circle").count()) == (5, 4)
+    assert (page.locator("#timeline rect").count(), page.locator("#roofline circle").count()) == (4, 3)
 
     durations = [float(text.replace(",", "")) for text in column(page, 2)]
     assert durations == sorted(durations, reverse=True)
