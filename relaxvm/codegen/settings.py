@@ -40,12 +40,10 @@ class Settings:
         self.options[name] = sorted({value, default, *(allowed if promising is None else promising)})
         return value
 
-    def pick_size(self, name: str, default: int, most: int) -> int:
-        """A block's size. Its neighbours and the powers of two are worth trying, but none above `most`."""
-        value = self.pick(name, default, range(1, 2**14 + 1), ())
-        scaled = [*(round(value * 2 ** (power / 2)) for power in range(-2, 3)), *(2**power for power in range(12))]
-        self.options[name] = sorted({value, *(max(min(size, most, 2**14), 1) for size in scaled)})
-        return value
+    def pick_size(self, name: str, default: int, most: int, least: int = 1) -> int:
+        """A block's size. The powers of two between these bounds are worth trying."""
+        sizes = {max(min(2**power, most), 1) for power in range(15) if 2**power >= least}
+        return self.pick(name, default, range(1, 2**14 + 1), sorted(sizes))
 
     def close(self, template: str, rivals: Sequence[str]) -> None:
         """Checks that all that was asked for has been done."""

@@ -20,6 +20,7 @@ from relaxvm.vm.memory import Storage, Tensor
 from relaxvm.vm.replay import Plan, Recording
 
 ROW = 1024  # of what `Request.sweep` reads
+BUSY_DEPTH, _BUSY_ROWS = 128, 192
 _TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
 _HOPELESS = 1.5  # times its rival's; a few rounds are enough to tell
 
@@ -27,7 +28,7 @@ _HOPELESS = 1.5  # times its rival's; a few rounds are enough to tell
 class Request(NamedTuple):
     executables: list[Executable]  # the candidate first; the last gives the right result
     inputs: list[tuple[str, list[int]]]
-    sweep: Executable  # sums the rows of a float32 matrix
+    sweep: Executable  # `main` sums the rows of a float32 matrix, and `busy` multiplies one by constants
     footprint: int  # bytes
     threads: int
     rounds: int
@@ -42,12 +43,14 @@ class Answer(NamedTuple):
 class _Runner:
     """One function, bound to its buffers."""
 
-    def __init__(self, stack: ExitStack, executable: Executable, arrays: list[np.ndarray], threads: int) -> None:
+    def __init__(
+        self, stack: ExitStack, executable: Executable, arrays: list[np.ndarray], threads: int, name: str = "main"
+    ) -> None:
         aligned = replace(executable, _constants=[*map(memory.aligned_copy, executable._constants)])
         self._vm = VirtualMachine(aligned, threads=threads)
-        context, self._inputs = stack.enter_context(self._vm._receiving("main", arrays))
+        context, self._inputs = stack.enter_context(self._vm._receiving(name, arrays))
         self._device, self._clock = context.device, context.device.clock()
-        recording = Recording(context, "main", self._inputs, None)
+        recording = Recording(context, name, self._inputs, None)
         context.make_room(recording)
         self._plan, (result,) = Plan(context, recording, recording.calls), recording.outputs
         # It starts as NaNs, so that an element that is never written shows.
@@ -73,6 +76,9 @@ def measure(request: Request) -> Answer:
     with ExitStack() as stack:
         runners = [_Runner(stack, item, arrays, request.threads) for item in request.executables]
         sweeps = [_Runner(stack, request.sweep, [_as_rows(array)], request.threads) for array in swept]
+        # Some cores stall when wide arithmetic resumes after a pause, and a model never pauses.
+        rows = np.ones((_BUSY_ROWS * request.threads, BUSY_DEPTH), np.float32)
+        sweeps.insert(1, _Runner(stack, request.sweep, [rows], request.threads, "busy"))
         for runner in runners:
             runner.run()
         if not _agrees(runners[0].output.numpy(), runners[-1].output.numpy()):

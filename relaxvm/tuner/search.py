@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from relaxvm.tuner.cost_model import CostModel
 from relaxvm.tuner.tasks import Built
 
 _PARENTS, _CHILDREN, _GENERATIONS = 6, 60, 3
-_NUDGE_PERIOD = 3
+_NUDGE_PERIOD, _STEP = 3, 0.5
 _DIRECT = ["conv", "matmul", "bands"]
 _ALGORITHM = ("template", "stages", "patch")
 _CURIOSITY = 0.5  # how much of the model's uncertainty counts in a config's favour
@@ -64,13 +65,16 @@ class Search:
         return config if self._is_fresh(config) else None
 
     def _nudged(self, best: Config) -> Config | None:
-        """The model can be sure and wrong, so every few trials one setting in turn moves to its next value."""
+        """The model can be sure and wrong, so every few trials one setting in turn moves by about half."""
         if len(self._proposed) % _NUDGE_PERIOD != _NUDGE_PERIOD - 1:
             return None
         for number, name, values in sorted(self._genes(best), key=lambda gene: self._nudges[gene[:2]]):
             self._nudges[number, name] += 1
-            place = values.index(best[number][name]) if best[number].get(name) in values else len(values)
-            for value in values[max(place - 1, 0) : place + 2] if name != "template" else ():
+            now = best[number].get(name)
+            if not isinstance(now, int):
+                continue
+            # Tiles come in many sizes, and a step of one is lost in the noise.
+            for value in sorted(values, key=lambda value: abs(abs(math.log((value + 0.5) / (now + 0.5))) - _STEP))[:2]:
                 config = [*best[:number], best[number] | {name: value}, *best[number + 1 :]]
                 if self._is_fresh(config):
                     return config

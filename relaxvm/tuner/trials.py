@@ -20,8 +20,8 @@ from relaxvm.tuner.worker import Worker
 from relaxvm.vm.executable import Executable
 
 _OVER_DEFAULT, _OVER_BEST = 0.98, 0.99  # the most of their times that a winner takes
-_STEADINESS = 75  # it is faster than the default in this percentage of the rounds
-_FIRST, _SECOND = (12, 0.1), (40, 0.4)  # the rounds and the seconds of a measurement
+_STEADINESS = 60  # it is faster than the default in this percentage of the rounds
+_FIRST, _SECOND = (16, 0.1), (40, 0.4)  # the rounds and the seconds of a measurement
 _PATIENCE_SECONDS, _PATIENCE_RUNS = 10, 100
 
 
@@ -71,7 +71,7 @@ class Trials:
 
     def measure(self, built: Built) -> Record:
         answer = self._run([built, self.best], *_FIRST)
-        ratio = 0 if answer.failure else _median_ratio(answer, 0, 1) * self.best_ratio
+        ratio = 0 if answer.failure else _ratio(answer, 0, 1) * self.best_ratio
         return self._record(built, answer, MEASURED, ratio, self.best_ratio)
 
     def is_promising(self, record: Record) -> bool:
@@ -83,7 +83,7 @@ class Trials:
         answer = self._run([built, *rivals], *_SECOND)
         if answer.failure:
             return self._record(built, answer, LOST, 0, 1)
-        ratio, over_best = _median_ratio(answer, 0, -1), _median_ratio(answer, 0, 1)
+        ratio, over_best = _ratio(answer, 0, -1), _ratio(answer, 0, 1)
         is_steady = np.percentile(np.divide(answer.microseconds[0], answer.microseconds[-1]), _STEADINESS) < 1
         if not (ratio <= _OVER_DEFAULT and over_best <= _OVER_BEST and is_steady):
             return self._record(built, answer, LOST, over_best * self.best_ratio, 1)
@@ -118,5 +118,7 @@ class Trials:
         return record
 
 
-def _median_ratio(answer: Answer, first: int, second: int) -> float:
-    return float(np.median(np.divide(answer.microseconds[first], answer.microseconds[second])))
+def _ratio(answer: Answer, first: int, second: int) -> float:
+    """Of the faster halves of their runs, since a neighbour on the core slows some runs and not others."""
+    ratios = np.sort(answer.microseconds[first]) / np.sort(answer.microseconds[second])
+    return float(np.exp(np.log(ratios[: (len(ratios) + 1) // 2]).mean()))

@@ -16,7 +16,7 @@ from relaxvm.codegen.target import CudaTarget, Target
 from relaxvm.errors import Error, format_shape
 from relaxvm.ir.dims import Shape, Symbol
 from relaxvm.tools.inputs import usual_size
-from relaxvm.tuner.bench import ROW, Request
+from relaxvm.tuner.bench import BUSY_DEPTH, ROW, Request
 from relaxvm.tuner.cost_model import CostModel
 from relaxvm.tuner.schedule import TunedTask, spend
 from relaxvm.tuner.summary import IMPORTING, MEASURING, OTHER, Summary
@@ -80,7 +80,7 @@ def tune(
         count,
         winograd,
         database,
-        _sweep(machine),
+        sweep_for(machine),
         min(footprint, _LARGEST_SWEEP),
         summary,
         start + budget * (1 + _GRACE),
@@ -138,12 +138,16 @@ def _bind(declared: Shape, given: Any, sizes: dict[Symbol, int]) -> bool:
     return True
 
 
-def _sweep(target: Target | CudaTarget) -> Executable:
+def sweep_for(target: Target | CudaTarget) -> Executable:
     module = ir.Module()
 
     @module.function(x=("float32", ("rows", ROW)))
     def main(x: ir.Value) -> ir.Value:
         return ir.reduce_sum(x, 1)
+
+    @module.function(x=("float32", ("rows", BUSY_DEPTH)))
+    def busy(x: ir.Value) -> ir.Value:
+        return x @ ir.constant([[1] * BUSY_DEPTH] * BUSY_DEPTH, "float32")
 
     return pipeline.build(module, target)
 

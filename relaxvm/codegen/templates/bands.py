@@ -84,7 +84,7 @@ class _Bands:
             self.tallest = self.height
         else:
             rows = max(_PIXELS_PER_BAND // max(dims.estimate(self.width) * self.axis.stride, 1), self.overlap, 2)
-            self.tallest = workload.settings.pick_size("band", rows, dims.estimate(self.height))
+            self.tallest = workload.settings.pick_size("band", rows, min(dims.estimate(self.height), 32))
         self.kept_shape = (self.axis.extent(self.tallest), self.width, tile.width)
         size = dims.product(self.kept_shape) * (self.panels if self.overlap else 1)
         self.kept = k.scratch("kept", dtypes.compute_type(window.inputs[0].dtype), size)

@@ -67,7 +67,7 @@ def conv(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
         pixel_bytes * dims.product(axis.stride for axis in window),
         pixel_bytes * dims.product(axis.size for axis in window) * columns,
     )
-    pixels = workload.settings.pick_size("block", pixels, tiling.MAX_BLOCK)
+    pixels = workload.settings.pick_size("block", pixels, *tiling.BLOCK_BOUNDS)
     # Neighbouring bands copy their overlap twice, so a band is several times as tall as that.
     overlap = max(window[0].span - window[0].stride, 0)
     tallest = dims.maximum(pixels // pixels_per_row, max(3 * overlap // window[0].stride, 1))

@@ -66,7 +66,7 @@ def emit_rows_product(
     total_rows, row_bytes = dims.product(row_shape), depth * dtypes.ITEM_SIZE[dtype]
     # An operand that is staged again for each block is as costly as one that does not fit the cache.
     limit = tiling.rows_per_block(k.target, tile, row_bytes, row_bytes * columns if panels else k.target.l2_bytes)
-    height = tiling.even_block(total_rows, workload.settings.pick_size("block", limit, tiling.MAX_BLOCK), tile.rows)
+    height = tiling.even_block(total_rows, workload.settings.pick_size("block", limit, *tiling.BLOCK_BOUNDS), tile.rows)
     probe = tuple(Symbol("i", size) for size in batch_shape + row_shape)
     is_read_in_place = is_in_memory(lambda step: left(probe, step), depth) and not workload.settings.pick(
         "copy", int(has_gaps and dims.estimate(columns) >= _PANELS_WORTH_A_COPY * tile.width), (0, 1)

@@ -93,7 +93,7 @@ class PanelProduct:
             stage_panel(k, self.tile, self.panel, block.right, depth, product.columns, panel)
         fitting = max(k.target.l2_bytes // 8 // (self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]), 1)
         if isinstance(depth, int) and depth > fitting // 4:
-            fitting = workload.settings.pick_size("slice", min(fitting, depth), depth)
+            fitting = workload.settings.pick_size("slice", min(fitting, depth), depth, least=128)
         self.cuts, self.segments_per_slice = slice_depth(product.segments, product.run, fitting)
         self.run = product.run // self.cuts
         self.slices = product.segments * self.cuts // self.segments_per_slice

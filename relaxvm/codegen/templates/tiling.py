@@ -10,7 +10,7 @@ from relaxvm.codegen.target import Target
 from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim
 
-MAX_BLOCK = 2048  # rows
+BLOCK_BOUNDS = 1024, 32  # the most and the fewest rows worth trying
 _MAX_TILE_ROWS = 8  # each row's address takes a general register
 _UNKNOWN_SIZE = 840  # stands in for a dynamic size: every tile height divides it
 

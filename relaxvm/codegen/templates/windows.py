@@ -65,7 +65,8 @@ def emit_row(k: KernelBuilder, workload: Workload, row: Shape, first_channel: Di
 
     if isinstance(width, int):
         # The last tile overlaps the one before it. Only the inputs that can lie outside the image are guarded.
-        tile = min(workload.settings.pick("columns", _tile_size(width, last.size), range(1, 15)), width)
+        even = [size for size in range(2, 15) if -width % size <= width // 8]
+        tile = min(workload.settings.pick("columns", _tile_size(width, last.size), range(1, 15), even), width)
         for number in k.range("tile", dims.ceildiv(width, tile)):
             emit(
                 number * tile if width % tile == 0 else k.let("x", dims.minimum(number * tile, width - tile)),

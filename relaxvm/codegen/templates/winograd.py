@@ -43,9 +43,8 @@ class _Winograd:
         # The phases across a row join the channels in one run, which is kept in whole vectors.
         self.run = self.across.phases * dims.estimate(node.inputs[1].shape[-1])
         self.padded_run, self.depth = dims.round_up(self.run, tile.lanes), self.down.phases * self.run
-        limit = workload.settings.pick_size(
-            "block", winograd_plan.PATCHES_PER_BLOCK, dims.estimate(dims.product(self.grid))
-        )
+        most = dims.estimate(dims.product(self.grid))
+        limit = workload.settings.pick_size("block", winograd_plan.PATCHES_PER_BLOCK, most, least=8)
         self.block = dims.round_up(winograd_plan.block_size(node, axes, limit), tile.rows)
         # One more vector for each patch keeps a tile's rows out of each other's cache sets.
         self.input_stride = self.points * self.down.phases * self.padded_run + tile.lanes
