@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from relaxvm.errors import Error, TuningWarning
+from relaxvm.errors import Error, QuantizationWarning, TuningWarning
 from relaxvm.vm.executable import Executable
 from relaxvm.vm.file_format import load
 from relaxvm.vm.machine import VirtualMachine
@@ -11,6 +11,8 @@ from relaxvm.vm.report import Report
 
 if _TYPE_CHECKING:
     from relaxvm.pipeline import compile
+    from relaxvm.quantizer.accuracy import accuracy
+    from relaxvm.quantizer.quantize import quantize
     from relaxvm.tools.diff import diff
     from relaxvm.tools.explain import explain
     from relaxvm.tools.verify import verify
@@ -20,23 +22,28 @@ __version__ = "0.1.0"
 __all__ = [
     "Error",
     "Executable",
+    "QuantizationWarning",
     "Report",
     "TuningWarning",
     "VirtualMachine",
+    "accuracy",
     "compile",
     "diff",
     "explain",
     "load",
+    "quantize",
     "tune",
     "verify",
 ]
+_HOMES = {"compile": "pipeline", "tune": "tuner.tune"}
+_HOMES |= {name: f"tools.{name}" for name in ("diff", "explain", "verify")}
+_HOMES |= {name: f"quantizer.{name}" for name in ("accuracy", "quantize")}
 
 
 def __getattr__(name: str) -> object:
     # These are imported on first use, so that running a saved model never pays for them.
-    if name in ("compile", "diff", "explain", "tune", "verify"):
-        home = {"compile": "pipeline", "tune": "tuner.tune"}.get(name, f"tools.{name}")
-        return getattr(_import_module(f"relaxvm.{home}"), name)
+    if name in _HOMES:
+        return getattr(_import_module(f"relaxvm.{_HOMES[name]}"), name)
     if name in ("ir", "byoc"):
         return _import_module(f"relaxvm.{name}")
     raise AttributeError(f"module 'relaxvm' has no attribute '{name}'")

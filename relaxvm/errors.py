@@ -12,6 +12,10 @@ class TuningWarning(UserWarning):
     """Part of a tuning database could not be used."""
 
 
+class QuantizationWarning(UserWarning):
+    """The calibration data is poor, or the quantized model has lost its accuracy."""
+
+
 class Source(NamedTuple):
     """A node of the user's model, as errors and reports name it."""
 

@@ -26,6 +26,7 @@ from relaxvm.codegen.tuning import Tuning
 from relaxvm.errors import Error
 from relaxvm.ir import Function, Module, aliases, verify
 from relaxvm.ir.graph import Region
+from relaxvm.ir.ops import DEQUANTIZE
 from relaxvm.partition.backend import Backend
 from relaxvm.partition.chains import join_chains
 from relaxvm.partition.fusion import fuse
@@ -33,6 +34,7 @@ from relaxvm.partition.offload import offload
 from relaxvm.transform.cleanup import clone, merge_duplicates, remove_dead_code, separate_results
 from relaxvm.transform.concatenation import concatenate_in_place
 from relaxvm.transform.fold import fold_constants
+from relaxvm.transform.integers import use_integers
 from relaxvm.transform.layout import settle_layout
 from relaxvm.transform.precision import use_float16
 from relaxvm.transform.projections import merge_projections
@@ -87,12 +89,14 @@ class Recipe:
 
     def graph_passes(self, refusals: list[Refusal]) -> list[Pass]:
         passes: list[Pass] = [
-            ("fold_constants", partial(fold_constants, evaluate=_evaluate)),
+            ("fold_constants", partial(fold_constants, evaluate=_evaluate, sparing=DEQUANTIZE)),
             ("merge_duplicates", merge_duplicates),
             ("simplify", simplify),
             ("reform", reform),
             ("layout", settle_layout),
             ("merge_duplicates", merge_duplicates),
+            ("integers", partial(use_integers, operand_type=self.target.byte_type)),
+            ("fold_constants", partial(fold_constants, evaluate=_evaluate)),
             ("fold_into_weights", fold_into_weights),
         ]
         if self.half:  # after weights have taken in their scales at full precision
@@ -148,7 +152,7 @@ def compile(
     """
     recipe = Recipe.of(target, offload, dtype, winograd)
     machine, count = recipe.target, tuning_threads(recipe.target, threads)
-    tuned = None if tuning is None else Tuning(tuning, machine.platform.description, count, winograd)
+    tuned = None if tuning is None else Tuning(tuning, machine.description, count, winograd)
     if progress:
         progress("import", 0, 1)
     options: dict[str, Any] = {"winograd": winograd, "half": recipe.half, "backends": recipe.backends, "tuning": tuned}
@@ -177,7 +181,7 @@ def _load_backend(name: str, target: Target | CudaTarget) -> Backend:
         raise Error(f"the entry point '{name}' must be a relaxvm.byoc.Backend, under a name that relaxvm does not use")
     if (backend.device == "cuda") != isinstance(target, CudaTarget):
         wanted = "cuda" if backend.device == "cuda" else "llvm"
-        raise Error(f"the backend '{name}' needs the target '{wanted}', not '{target.platform.description}'")
+        raise Error(f"the backend '{name}' needs the target '{wanted}', not '{target.description}'")
     return backend
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import relaxvm
-from relaxvm.cli import bench, compile, diff, doctor, inspect, profile, run, tune, verify
+from relaxvm.cli import bench, compile, diff, doctor, inspect, profile, quantize, run, tune, verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -19,6 +19,7 @@ for _command in (
     diff.diff,
     verify.verify,
     tune.tune,
+    quantize.quantize,
     doctor.doctor,
 ):
     app.command()(_command)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from relaxvm.codegen import tir
@@ -31,6 +32,8 @@ def generate(
         kernels = {kernel.name: Kernel(kernel.symbol, b"") for kernel in sources}
         images = _compile_for_gpu(sources, target, write, report) if sources else {}
     else:
+        if not any(kernel.has_dots for kernel in sources):
+            target = replace(target, extension="")  # so that it runs on every CPU of its level
         kernels = _compile_for_cpu(sources, Compiler(target), write, report)
     extras = images, table.offloads, list(refusals), table.notes.packed()
     executable = Executable(target.platform, functions, kernels, constants.arrays, *extras)

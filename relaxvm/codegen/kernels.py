@@ -17,7 +17,7 @@ from relaxvm.codegen.tir import Kernel
 from relaxvm.codegen.tir_builder import KernelBuilder, scratch_bytes
 from relaxvm.codegen.tir_printer import format_kernel
 from relaxvm.codegen.workload import Workload
-from relaxvm.ir import cost, dims
+from relaxvm.ir import cost, dims, ops
 from relaxvm.ir.dims import Dim, Symbol, Symbolic
 from relaxvm.ir.graph import Node, Region, Value
 from relaxvm.ir.naming import name_of
@@ -83,6 +83,7 @@ class KernelTable:
     def _build(self, group: Region, symbols: list[Symbol]) -> Kernel:
         workload, target = Workload(group), self.target
         kernel = Kernel(self.name(group), workload.buffers, symbols)
+        kernel.has_dots = any(map(ops.is_widening, workload.anchors))
         if isinstance(target, CudaTarget):
             choice = self._only_choice or gpu_templates.choose_template(workload)
             choice.emit(GpuBuilder(kernel), workload)
@@ -98,7 +99,7 @@ class KernelTable:
         how = "generic" if choice.template == GENERIC else "default"
         how = "tuned" if first.is_tuned else "forced" if any(map(forced, workload.anchors)) else how
         flops = notes.formula(cost.flops(group.nodes), symbols)
-        saving = cost.winograd_saving(workload.anchor) if workload.anchor else 1
+        saving = cost.saving(workload.anchor) if workload.anchor else 1
         texts = notes.describe(group), format_kernel(kernel)
         self.notes.kernels[kernel.name] = KernelNote(choice.template, config, how, flops, *texts, workload.part, saving)
         return kernel

@@ -24,6 +24,17 @@ class Target:
     registers: int
     l2_bytes: int
     triple: str = ""
+    extension: str = ""  # the feature that has integer dot products, which only 8-bit kernels need
+
+    @property
+    def dot_operand(self) -> str | None:
+        """The type that the extension multiplies by int8."""
+        return ("int8" if self.level == "neon" else "uint8") if self.extension else None
+
+    @property
+    def byte_type(self) -> str | None:
+        """The one in which quantized tensors are best kept."""
+        return self.dot_operand if self.level == "neon" else "uint8"
 
     def lanes(self, dtype: str) -> int:
         """Narrow types take no more lanes than float32, with which they are usually mixed."""
@@ -39,17 +50,27 @@ class Target:
         return self.level == "avx512"
 
     @property
+    def description(self) -> str:
+        return f"llvm -mcpu={self.llvm_cpu}" + f" -mattr=+{self.extension}" * bool(self.extension)
+
+    @property
     def platform(self) -> Platform:
-        return Platform(f"llvm -mcpu={self.llvm_cpu}", self.triple, self.features)
+        return Platform(self.description, self.triple, (*self.features, *filter(None, [self.extension])))
 
 
 @dataclass(frozen=True)
 class CudaTarget:
     architecture: int  # 90 for sm_90
 
+    byte_type = None
+
+    @property
+    def description(self) -> str:
+        return f"cuda -arch=sm_{self.architecture}"
+
     @property
     def platform(self) -> Platform:
-        return Platform(f"cuda -arch=sm_{self.architecture}", CUDA_TRIPLE, (f"sm_{self.architecture}",))
+        return Platform(self.description, CUDA_TRIPLE, (f"sm_{self.architecture}",))
 
 
 _PORTABLE_ARCHITECTURE = 75  # the oldest that CUDA 13 compiles for; its PTX runs on every later GPU
@@ -73,6 +94,12 @@ _X86_CPUS = {
     AVX512: "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
     "sapphirerapids emeraldrapids graniterapids znver4 znver5",
 }
+_EXTENSIONS = {"avx2": "avxvnni", "avx512": "avx512vnni", "neon": "dotprod"}
+_EXTENDED_CPU_PREFIXES = (
+    *("alder", "raptor", "meteor", "arrow", "lunar", "sierra", "cascade", "cooper", "ice", "tiger", "rocket"),
+    *("sapphire", "emerald", "granite", "znver4", "znver5", "neoverse-", "apple-m", "ampere", "grace", "cortex-x"),
+    *("cortex-a55", "cortex-a76", "cortex-a77", "cortex-a78"),
+)
 _ARM_CPU_PREFIXES = ("generic", "cortex-", "neoverse-", "apple-", "ampere", "grace")
 
 
@@ -80,7 +107,7 @@ def parse_target(text: str) -> Target | CudaTarget:
     kind, *words = (text.split() if isinstance(text, str) else None) or [text]
     if kind not in ("llvm", "cpu", "cuda"):
         raise Error(f"unknown target {text!r}; use 'llvm' or 'cuda', with options for another machine")
-    known = {"-arch": "sm_NN"} if kind == "cuda" else {"-mcpu": "NAME", "-mtriple": "TRIPLE"}
+    known = {"-arch": "sm_NN"} if kind == "cuda" else {"-mcpu": "NAME", "-mtriple": "TRIPLE", "-mattr": "+FEATURE"}
     options = {}
     for word in words:
         name, _, options[name] = word.partition("=")
@@ -109,7 +136,18 @@ def _cpu_target(options: dict[str, str]) -> Target:
     if triple.split("-")[1] == "linux":
         triple = triple.replace("-", "-unknown-", 1)  # LLVM wants a vendor before the system
     cpu = options.get("-mcpu", "generic" if "-mtriple" in options else "native")
-    return replace(_host_level(architecture) if cpu == "native" else _named_level(architecture, cpu), triple=triple)
+    level = _host_level(architecture) if cpu == "native" else _named_level(architecture, cpu)
+    return replace(level, triple=triple, extension=_extension(level, cpu, options.get("-mattr")))
+
+
+def _extension(level: Target, cpu: str, wanted: str | None) -> str:
+    name = _EXTENSIONS.get(level.level, "")
+    if wanted is None:
+        return name * (name in native.host_features() if cpu == "native" else cpu.startswith(_EXTENDED_CPU_PREFIXES))
+    if not name or wanted not in (f"+{name}", f"-{name}"):
+        advice = f"use +{name} or -{name}" if name else "it has none to choose"
+        raise Error(f"unknown feature '{wanted}' for the CPU '{level.llvm_cpu}'; {advice}")
+    return name * wanted.startswith("+")
 
 
 def _named_level(architecture: str, cpu: str) -> Target:

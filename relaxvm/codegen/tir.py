@@ -1,6 +1,6 @@
 """TIR: loops over flat buffers, with explicit vectors.
 
-Expressions are those of `ir.scalar`, and five more. An expression is a vector when it mentions a
+Expressions are those of `ir.scalar`, and six more. An expression is a vector when it mentions a
 `Lane`, so indexing any loader or epilogue with a lane vectorizes it.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from relaxvm.dtypes import ITEM_SIZE
 from relaxvm.ir.dims import Dim, Shape, Symbol, stride_of
 from relaxvm.ir.scalar import Expr
 
@@ -48,6 +49,28 @@ class Load(Expr):
 
     def indices(self) -> Sequence[Dim]:
         return (self.offset,)
+
+    @property
+    def span(self) -> int:
+        """How far `offset` moves from one element to the next."""
+        return 1
+
+    def stride(self, symbol: Symbol) -> Dim | None:
+        stride = stride_of(self.offset, symbol)
+        return None if stride is None else stride // self.span
+
+    def viewed(self, dtype: str, index: Dim = 0) -> View:
+        """The memory from here on as elements of another type, and of those the one at `index`."""
+        return View(dtype, self.buffer, self.offset * ITEM_SIZE[self.dtype] + index * ITEM_SIZE[dtype])
+
+
+@dataclass(eq=False)
+class View(Load):
+    """An element of another type than its buffer's. Its offset is in bytes."""
+
+    @property
+    def span(self) -> int:
+        return ITEM_SIZE[self.dtype]
 
 
 @dataclass(eq=False)
@@ -157,6 +180,7 @@ class Kernel:
     scratch: list[Buffer] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
     cycles: Dim = 0  # a rough cost, which decides whether to wake other threads
+    has_dots: bool = False  # it may use the target's extension for integer dot products
     grid: Shape = ()  # on a GPU: how many blocks, and how many threads in each
 
     @property

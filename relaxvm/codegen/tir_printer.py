@@ -21,6 +21,7 @@ from relaxvm.codegen.tir import (
     Shuffle,
     Statement,
     Var,
+    View,
 )
 from relaxvm.errors import printable
 from relaxvm.ir import scalar
@@ -90,6 +91,8 @@ class _Printer(dict[Any, str]):
                 return self[expr]
             case IndexValue():
                 return f"int64({self.dim(expr.dim)})"
+            case View():
+                return f"{expr.dtype}_at({expr.buffer.name}, {self.dim(expr.offset)})"
             case Load():
                 return f"{expr.buffer.name}[{self.dim(expr.offset)}]"
             case Op() if expr.name in _INFIX:

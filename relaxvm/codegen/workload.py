@@ -57,12 +57,14 @@ class Workload:
         self.anchor = self.anchors[0] if self.anchors else None
         self.all_settings = [Settings(anchor) for anchor in self.anchors] or [Settings(None)]
         self.settings = self.all_settings[0]
+        self.source: Place | None = None  # of a chain's later stage: where its first operand lies, as it is stored
 
     def stage(self, number: int, source: Place | None, destination: Place | None) -> Workload:
         """One anchor of a chain, with its epilogue. It meets its neighbours in scratch memory."""
         stage = copy.copy(self)
         stage.anchor, stage.settings = self.anchors[number], self.all_settings[number]
         if source:
+            stage.source = source
             stage._places = self._places | {stage.anchor.inputs[0]: source}
         if destination:
             stage.result, stage._destination = self.anchors[number + 1].inputs[0], destination

@@ -1,6 +1,6 @@
 """The ONNX importer."""
 
-from relaxvm.frontend import control, elementwise, indexing, linear, normalization, reduction, resize, shapes
+from relaxvm.frontend import control, elementwise, indexing, linear, normalization, quantized, reduction, resize, shapes
 from relaxvm.frontend.importer import import_model
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "indexing",
     "linear",
     "normalization",
+    "quantized",
     "reduction",
     "resize",
     "shapes",

@@ -57,7 +57,7 @@ def import_model(
     return Module([function])
 
 
-def _source(node: onnx.NodeProto) -> Source:
+def source_of(node: onnx.NodeProto) -> Source:
     """An unnamed node goes by its first output's name."""
     return Source(str(node.name or next(filter(None, node.output), "")), str(node.op_type))
 
@@ -70,12 +70,12 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from _all_nodes(attribute.g)
 
 
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and every name that its graphs mention."""
     yield from node.input
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
-            yield from (name for inner in attribute.g.node for name in _names_read(inner))
+            yield from (name for inner in attribute.g.node for name in names_read(inner))
             yield from (output.name for output in attribute.g.output)
 
 
@@ -89,7 +89,7 @@ def _check_support(graph: onnx.GraphProto, opset: int) -> None:
     for node in _all_nodes(graph):
         if _converter(node, opset) is None:
             domain = "" if node.domain in _STANDARD_DOMAINS else f"{node.domain}."
-            unsupported.setdefault(f"{domain}{node.op_type}", []).append(_source(node).name)
+            unsupported.setdefault(f"{domain}{node.op_type}", []).append(source_of(node).name)
     if unsupported:
         lines = [
             f"  {op_type}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
@@ -121,7 +121,7 @@ class _Importer:
             try:
                 self._node(node, scope)
             except Error as error:
-                raise Error(f"{_source(node)}: {error}") from error.__cause__
+                raise Error(f"{source_of(node)}: {error}") from error.__cause__
         for name, value in scope.maps[0].items() if graph is self.main else ():
             if isinstance(value, Value):
                 aliases.add(value, [Alias(name)])
@@ -134,7 +134,7 @@ class _Importer:
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
         try:
-            with attributed_to(_source(node)), tentatively():
+            with attributed_to(source_of(node)), tentatively():
                 return self._convert(node, scope)
         except Error as error:
             refusal, cause = str(error), error.__cause__
@@ -144,9 +144,9 @@ class _Importer:
             refusal, cause = f"its attributes or its inputs ({types}) are not valid", error
         if self.fallback is None:
             raise Error(refusal) from cause
-        inputs = {name: scope[name] for name in _names_read(node) if name in scope and name not in node.output}
+        inputs = {name: scope[name] for name in names_read(node) if name in scope and name not in node.output}
         try:
-            scope.update(self.fallback.convert(node, _source(node), inputs))
+            scope.update(self.fallback.convert(node, source_of(node), inputs))
         except Error as error:
             raise Error(f"{refusal}; nor can ONNX Runtime run it: {error}") from None
 

@@ -44,19 +44,19 @@ def gemm(
     return product if c is None or beta == 0 else product + scaled(c, beta)
 
 
-def _channels_last(x: Value) -> Value:
+def to_channels_last(x: Value) -> Value:
     if x.rank < 3:
         raise Error(f"expected batch, channel and spatial axes, but got {x.type}")
     with attributed_to():  # no node of the model asked for this, and the layout pass will move it
         return ops.transpose(x, inverse(channels_first(x.rank)))
 
 
-def _channels_first(x: Value) -> Value:
+def to_channels_first(x: Value) -> Value:
     with attributed_to():
         return ops.transpose(x, channels_first(x.rank))
 
 
-def _padding(auto_pad: str, pads: Ints | None) -> Any:
+def padding_of(auto_pad: str, pads: Ints | None) -> Any:
     if pads and len(pads) % 2:
         raise Error(f"the pads {pads} do not come in pairs")
     explicit = list(zip(pads, pads[len(pads) // 2 :], strict=False)) if pads else 0
@@ -64,13 +64,13 @@ def _padding(auto_pad: str, pads: Ints | None) -> Any:
     return one_of("auto_pad", auto_pad, choices)
 
 
-def _check_kernel_shape(kernel_shape: Ints | None, weight: Value) -> None:
+def check_kernel_shape(kernel_shape: Ints | None, weight: Value) -> None:
     if kernel_shape is not None and tuple(kernel_shape) != weight.shape[2:]:
         raise Error(f"kernel_shape is {format_shape(kernel_shape)}, but the weights are {weight.type}")
 
 
 def _biased(x: Value, bias: Value | None) -> Value:
-    return _channels_first(x if bias is None else x + ops.reshape(bias, x.shape[-1:]))
+    return to_channels_first(x if bias is None else x + ops.reshape(bias, x.shape[-1:]))
 
 
 @onnx_op("Conv")
@@ -86,9 +86,9 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | int = 1,
 ) -> Value:
-    _check_kernel_shape(kernel_shape, weight)
-    geometry: dict[str, Any] = {"strides": strides, "padding": _padding(auto_pad, pads), "dilations": dilations}
-    return _biased(ops.conv(_channels_last(x), _channels_last(weight), groups=group, **geometry), bias)
+    check_kernel_shape(kernel_shape, weight)
+    geometry: dict[str, Any] = {"strides": strides, "padding": padding_of(auto_pad, pads), "dilations": dilations}
+    return _biased(ops.conv(to_channels_last(x), to_channels_last(weight), groups=group, **geometry), bias)
 
 
 @onnx_op("ConvTranspose")
@@ -106,10 +106,10 @@ def conv_transpose(
     pads: Ints | None = None,
     strides: Ints | int = 1,
 ) -> Value:
-    _check_kernel_shape(kernel_shape, weight)
-    padding, sizes = _padding(auto_pad, pads), x.shape[2:]
+    check_kernel_shape(kernel_shape, weight)
+    padding, sizes = padding_of(auto_pad, pads), x.shape[2:]
     window = make_window(sizes, weight.shape[2:], strides, dilations, 0 if isinstance(padding, str) else padding)
-    full = _spread(_channels_last(x), weight, window, group)
+    full = _spread(to_channels_last(x), weight, window, group)
     crops: list[tuple[Dim, Dim]] = []
     for number, (axis, size, extra) in enumerate(zip(window, sizes, output_padding or [0] * len(sizes), strict=True)):
         natural = (size - 1) * axis.stride + axis.span + extra
@@ -166,16 +166,16 @@ def _register_pool(name: str, method: str) -> None:
         strides: Ints | int = 1,
     ) -> Value:
         result = ops.pool(
-            _channels_last(x),
+            to_channels_last(x),
             method,
             kernel_shape,
             strides=strides,
-            padding=_padding(auto_pad, pads),
+            padding=padding_of(auto_pad, pads),
             dilations=dilations,
             ceil_mode=bool(ceil_mode),
             count_padding=bool(count_include_pad),
         )
-        return _channels_first(result)
+        return to_channels_first(result)
 
 
 _register_pool("MaxPool", "max")

@@ -69,6 +69,17 @@ def with_data(tensor: onnx.TensorProto, folder: Path | None) -> onnx.TensorProto
         return copy
 
 
+def self_contained(source: Any) -> onnx.ModelProto:
+    """A copy, with its functions inlined and its initializers' data in it."""
+    given, folder = read_model(source)
+    model = onnx.ModelProto()
+    model.CopyFrom(with_functions_inlined(given))
+    for tensor in model.graph.initializer:
+        if (whole := with_data(tensor, folder)) is not tensor:
+            tensor.CopyFrom(whole)
+    return model
+
+
 def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
     whole = with_data(tensor, folder)
     with _reading(tensor):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from relaxvm.dtypes import FLOATS
+import numpy as np
+
+from relaxvm.dtypes import BYTES, FLOATS
 from relaxvm.ir import dims, ops
 from relaxvm.ir.axes import inverse
 from relaxvm.ir.graph import Alias, Node, Region, Value
@@ -25,6 +27,25 @@ def add(value: Value, aliases: Iterable[Alias]) -> None:
         add(node.inputs[0], (alias.then("reshape", node.inputs[0].shape) for alias in new))
     elif (node := value.producer(ops.CAST)) and (node.inputs[0].dtype, value.dtype) == ("float16", "float32"):
         add(node.inputs[0], new)
+
+
+def quantized(real: Value, conversion: Node) -> list[Alias]:
+    """What `real` holds, as integers with the parameters of this node. The step has the scale's bits."""
+    scale, zero_point = map(scalar_constant, conversion.inputs[1:])
+    if scale is None or zero_point is None or not 0 < scale < np.inf or conversion.inputs[2].dtype not in BYTES:
+        return []
+    sizes = int(np.float32(scale).view(np.int32)), int(zero_point)
+    return [alias.then(f"to_{conversion.inputs[2].dtype}", sizes) for alias in real.aliases if not alias.is_part]
+
+
+def note_quantization(body: Region) -> None:
+    """Integers hold the tensors that they are dequantized to, and less exactly those that they were made from."""
+    for node in body.nodes:
+        if node.op is ops.DEQUANTIZE:
+            add(node.inputs[0], quantized(node.output, node))
+    for node in body.nodes:
+        if node.op is ops.QUANTIZE:
+            add(node.output, quantized(node.inputs[0], node))
 
 
 def spread_forward(body: Region) -> None:

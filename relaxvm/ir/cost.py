@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from relaxvm import dtypes
 from relaxvm.ir import dims, ops
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Node
@@ -18,9 +19,12 @@ def flops(nodes: Iterable[Node]) -> Dim:
     return sum(map(_flops, nodes))
 
 
-def winograd_saving(node: Node) -> float:
+def saving(node: Node) -> float:
+    """How many multiplications of its definition one of its kernel stands for. A dot product in a word is one."""
+    unpack = node.inputs[-1].producer(ops.UNPACK)
+    word = dtypes.ITEM_SIZE[unpack.inputs[0].dtype] if unpack and unpack.attrs["run"] else 1
     pairs = zip(ops.winograd_of(node), node.attrs.get("window", ()), strict=False)
-    return math.prod(window.size * axis.outputs / (axis.points * axis.phases) for axis, window in pairs)
+    return word * math.prod(window.size * axis.outputs / (axis.points * axis.phases) for axis, window in pairs)
 
 
 def _flops(node: Node) -> Dim:

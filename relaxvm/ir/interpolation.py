@@ -18,24 +18,48 @@ from relaxvm.ir.scalar import Expr
 # By the number of points. 0.625 and 1.5 round several times less than the textbook's 1 and 2.
 _PAIRS: dict[int, tuple[float, ...]] = {4: (1.0,), 6: (0.625, 1.5)}
 PATCH_SIZES = tuple(_PAIRS)
+_EXACT_PAIRS: dict[int, tuple[float, ...]] = {4: (1,), 6: (1, 2)}
+_GAINS = {4: 2, 6: 24}  # the least factor that makes the taps' points whole numbers
+_DEFERRED = 4  # of the gain at infinity, which would take the taps out of int16
 
 
 class Interpolation(NamedTuple):
     points: int  # 1 leaves an axis with one tap as it is
     taps: int  # in each phase
     phases: int
+    is_exact: bool = False  # in integers, for three taps. The outputs then come out `gain` times too large.
+
+    @property
+    def _pairs(self) -> tuple[float, ...]:
+        return (_EXACT_PAIRS if self.is_exact else _PAIRS)[self.points]
+
+    @property
+    def gain(self) -> int:
+        return _GAINS[self.points] if self.is_exact else 1
+
+    @property
+    def _deferred(self) -> int:
+        return _DEFERRED if self.gain % _DEFERRED == 0 else 1
 
     @property
     def outputs(self) -> int:
         return self.points - self.taps + 1
 
     def taps_to_points(self) -> np.ndarray:
-        return _taps_to_points(self.points, self.taps)
+        return _taps_to_points(self._pairs, self.taps) if self.points > 1 else np.ones((1, 1))
+
+    def exact_taps_to_points(self, taps: Sequence[Expr]) -> list[Expr]:
+        zero, *rows, _ = np.rint(self.taps_to_points() * self.gain)
+        points = [weighted_sum(list(zero), taps)]
+        for row in rows[::2]:
+            even, odd = weighted_sum(list(row[::2] / row[0]), taps[::2]) * row[0], taps[1] * row[1]
+            points += [even + odd, even - odd]
+        return [*points, taps[-1] * (self.gain // self._deferred)]
 
     def inputs_to_points(self, inputs: Sequence[Expr]) -> list[Expr]:
         if self.points == 1:
             return list(inputs)
-        pairs = _PAIRS[self.points]
+        pairs = self._pairs
         zero, infinity = (weighted_sum(_vanishing_at(pairs), inputs[at::2]) for at in (0, 1))
         middle = []
         for point in pairs:
@@ -51,7 +75,7 @@ class Interpolation(NamedTuple):
         by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
         return [
             weighted_sum(
-                [power == 0, power == self.outputs - 1, *(point**power for point in _PAIRS[self.points])],
+                [power == 0, (power == self.outputs - 1) * self._deferred, *(point**power for point in self._pairs)],
                 [products[0], products[-1], *by_parity[power % 2]],
             )
             for power in range(self.outputs)
@@ -59,17 +83,26 @@ class Interpolation(NamedTuple):
 
 
 @cache
-def _taps_to_points(points: int, taps: int) -> np.ndarray:
-    if points == 1:
-        return np.ones((1, 1))
-    finite = np.array([0, *(sign * point for point in _PAIRS[points] for sign in (1, -1))])
-    scales = np.prod(finite[:, None] - finite + np.eye(points - 1), axis=1)
+def _taps_to_points(pairs: tuple[float, ...], taps: int) -> np.ndarray:
+    finite = np.array([0, *(sign * point for point in pairs for sign in (1, -1))], float)
+    scales = np.prod(finite[:, None] - finite + np.eye(len(finite)), axis=1)
     return np.vstack([np.vander(finite, taps, increasing=True) / scales[:, None], np.eye(taps)[-1]])
+
+
+def exact_below(gain: int) -> int:
+    """The outputs that survive being multiplied by `gain` in int32: an odd factor loses no bits."""
+    return 2**31 // (gain & -gain)
+
+
+def undo_gain(total: Expr, gain: int) -> Expr:
+    even = gain & -gain
+    inverse = (pow(gain // even, -1, 2**32) + 2**31) % 2**32 - 2**31
+    return scalar.apply("shift_right", total * inverse, even.bit_length() - 1)
 
 
 def _vanishing_at(pairs: Sequence[float]) -> list[float]:
     """The polynomial in x² that is zero at these pairs, lowest degree first."""
-    return list(np.atleast_1d(np.poly(np.square(pairs)))[::-1])
+    return list(np.atleast_1d(np.poly(np.square(pairs))).round(12)[::-1])
 
 
 def weighted_sum(factors: Sequence[float], terms: Sequence[Expr]) -> Expr:

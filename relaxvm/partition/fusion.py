@@ -25,6 +25,7 @@ class _Access:
     members: list[Node] = field(default_factory=list)  # of the whole kernel
     rereads: bool = False  # elements are read many times, so only movement is free here
     can_transpose: bool = True  # the kernel reads through a transpose of the last axis at full speed
+    is_last: bool = False  # nothing before this node may join
 
 
 def fuse(region: Region) -> None:
@@ -126,11 +127,15 @@ class _Fusion:
         """How the kernel indexes `value` on behalf of one of its nodes."""
         assert user is not None
         outer = self.access[user]
+        if outer.is_last:
+            return None
         if user.op.kind is Kind.ELEMENTWISE and value.shape == user.output.shape:
             return outer
         if user.op.kind is not Kind.ANCHOR:
             spreads = user.op.kind is Kind.ELEMENTWISE or user.op in (ops.BROADCAST, *ops.LOOKUPS)
             return _Access(outer.members, outer.rereads or spreads or user.inputs.count(value) > 1, outer.can_transpose)
+        if _reads_in_place(user) and value.producer(ops.DEQUANTIZE):
+            return _Access(outer.members, can_transpose=False, is_last=True)
         if _reads_in_place(user) and not value.producer(ops.UNPACK):
             return None
         if user.op is ops.ATTENTION and value in user.inputs[3:]:

@@ -23,6 +23,7 @@ class Check:
     name: str
     nodes: list[str]
     tolerance: float
+    element_tolerance: float
     tensor: str | None = None
     accumulated_error: float | None = None  # relative, in the ordinary run
     own_error: float | None = None  # the same, when its inputs are the reference's
@@ -34,7 +35,7 @@ class Check:
     @property
     def verdict(self) -> str:
         error = max(self.own_error or 0, self.worst_element or 0)
-        if error <= self.tolerance:
+        if (self.own_error or 0) <= self.tolerance and (self.worst_element or 0) <= self.element_tolerance:
             return "unchecked" if self.own_error is None else "ok"
         return "sensitive" if error <= _ROUNDINGS * self.sensitivity < math.inf else "WRONG"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,23 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from relaxvm import dtypes
 from relaxvm.contrib_byoc.onnxruntime import runtime
 from relaxvm.errors import Error
-from relaxvm.frontend.model_file import read_model, with_data, with_functions_inlined
+from relaxvm.frontend.model_file import self_contained
 from relaxvm.vm import native, notes
+
+_QUANTIZING = {f"to_{dtype}": dtype for dtype in dtypes.BYTES}
+
+
+class Reference(NamedTuple):
+    tensors: dict[str, np.ndarray]
+    is_quantized: bool
 
 
 def run_reference(
     source: Any, inputs: Mapping[str, np.ndarray], names: Collection[str], outputs: Sequence[str]
-) -> dict[str, np.ndarray]:
+) -> Reference:
     """Those of the tensors named that the reference has. Outputs that it names otherwise go by position."""
-    given, folder = read_model(source)
-    model = onnx.ModelProto()
-    model.CopyFrom(with_functions_inlined(given))
+    model = self_contained(source)
     graph = model.graph
-    for tensor in graph.initializer:
-        if (whole := with_data(tensor, folder)) is not tensor:
-            tensor.CopyFrom(whole)
     made = {name for node in graph.node for name in node.output}
     theirs = {name: name for name in names if name in made}
     if len(graph.output) == len(outputs):
@@ -40,7 +44,9 @@ def run_reference(
         )
     except Exception as error:  # its exceptions share no other base
         raise Error(f"ONNX Runtime cannot run the reference: {error}") from None
-    return {**inputs, **{ours: results[name] for ours, name in theirs.items() if isinstance(results[name], np.ndarray)}}
+    tensors = {ours: results[name] for ours, name in theirs.items() if isinstance(results[name], np.ndarray)}
+    is_quantized = any(re.search("uantizeLinear$|^QLinear|Integer$", node.op_type) for node in graph.node)
+    return Reference({**inputs, **tensors}, is_quantized)
 
 
 def _feeds(graph: onnx.GraphProto, session: Any, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
@@ -54,6 +60,10 @@ def _feeds(graph: onnx.GraphProto, session: Any, inputs: Mapping[str, np.ndarray
         array.astype(onnx.helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
         for name, array in zip(wanted, arrays, strict=True)
     ]
+
+
+def _as_float(bits: int) -> np.float32:
+    return np.int32(bits).view(np.float32)
 
 
 class Counterpart(NamedTuple):
@@ -83,6 +93,11 @@ class Counterpart(NamedTuple):
                     parts.setdefault(within, found)
         return [parts[()]] if () in parts else list(parts.values())
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the kernel's output holds it only as 8-bit integers."""
+        return any(step in _QUANTIZING for step, _ in self.steps)
+
     def stages(self) -> list[np.ndarray]:
         """From the reference's layout to the kernel's."""
         arrays = [self.original]
@@ -90,6 +105,10 @@ class Counterpart(NamedTuple):
             last = arrays[-1]
             if step == "pad":
                 arrays.append(np.pad(last, [(0, new - old) for new, old in zip(sizes, last.shape, strict=True)]))
+            elif step in _QUANTIZING:
+                scale, limits = _as_float(sizes[0]), dtypes.limits(_QUANTIZING[step])
+                with np.errstate(all="ignore"):
+                    arrays.append((np.rint(last / scale) + sizes[1]).clip(*limits).astype(_QUANTIZING[step]))
             else:
                 arrays.append(last.transpose(sizes) if step == "transpose" else last.reshape(sizes))
         return arrays
@@ -99,6 +118,8 @@ class Counterpart(NamedTuple):
         for (step, sizes), earlier in zip(self.steps[::-1], self.stages()[-2::-1], strict=False):
             if step == "pad":
                 array = array[tuple(map(slice, earlier.shape))]
+            elif step in _QUANTIZING:
+                array = (array.astype(np.float32) - sizes[1]) * _as_float(sizes[0])
             else:
                 array = array.transpose(np.argsort(sizes)) if step == "transpose" else array.reshape(earlier.shape)
         return array

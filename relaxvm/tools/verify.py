@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -31,6 +32,9 @@ from relaxvm.vm.memory import Tensor
 from relaxvm.vm.notes import Notes
 
 _TOLERANCE, _HALF_TOLERANCE = 5e-5, 1e-2
+# For a call that uses 8 bits: the relative error, and the worst element's. A tie may round either way.
+_BYTES_TOLERANCES = 1e-2, 0.1
+_QUANTIZATION_TOLERANCES = 0.1, 10  # against a float reference, whose outliers are clipped on purpose
 
 
 def verify(
@@ -60,11 +64,11 @@ def verify(
     outputs = [spec.name for spec in executable.outputs]
     names = {name for held in notes.tensors.values() for name, _ in held}
     feeds = {spec.name: array for spec, array in zip(executable.inputs, arrays, strict=True)}
-    tensors = run_reference(model if reference is None else reference, feeds, names, outputs)
+    tensors, is_quantized = run_reference(model if reference is None else reference, feeds, names, outputs)
     with ExitStack() as stack:
         context, on_device = stack.enter_context(vm._receiving("main", arrays))
         save = stack.enter_context(files.writing_arrays(dump)) if dump is not None else None
-        checker = _Checker(context, notes, tensors, tolerance, save)
+        checker = _Checker(context, notes, tensors, tolerance, save, is_quantized)
         results = dict(zip(outputs, checker.run(on_device), strict=True))
         checker.judge(on_device)
     found = Verification(checker.checks, math.inf)
@@ -117,6 +121,7 @@ class _Checker:
         tensors: Mapping[str, np.ndarray],
         tolerance: float | None,
         save: Callable[[str, np.ndarray], None] | None,
+        is_reference_quantized: bool,
     ) -> None:
         self.checks: list[Check] = []
         self._context, self._device, self._kernels = context, context.device, notes.kernels
@@ -126,7 +131,8 @@ class _Checker:
         self._by_call: dict[int, Check] = {}
         self._unchecked: list[Check] = []
         self._random = np.random.default_rng(0)
-        self._is_half = False  # whether anything since the last checked call was float16
+        self._graphs = ""  # of the calls since the last checked one
+        self._in_bytes = _BYTES_TOLERANCES if is_reference_quantized else _QUANTIZATION_TOLERANCES
 
     def _counterparts(self, call: KernelCall) -> list[Counterpart]:
         return Counterpart.find(self._held.get(id(call.call), ()), call.numbers, call.tensors[-1].shape, self._tensors)
@@ -143,9 +149,12 @@ class _Checker:
         return result
 
     def _check(self, call: KernelCall, ours: np.ndarray) -> None:
-        self._is_half |= "float16" in self._kernels[call.call.callee].graph
-        tolerance = (_HALF_TOLERANCE if self._is_half else _TOLERANCE) if self._tolerance is None else self._tolerance
-        check = Check(len(self.checks), call.call.callee, [node.name for node in call.call.nodes], tolerance)
+        self._graphs += self._kernels[call.call.callee].graph
+        usual = _HALF_TOLERANCE if "float16" in self._graphs else _TOLERANCE
+        tolerances = self._in_bytes if re.search(r"quantize\(|widen=|fill=", self._graphs) else (usual, usual)
+        if self._tolerance is not None:
+            tolerances = self._tolerance, self._tolerance * (tolerances[1] / tolerances[0])
+        check = Check(len(self.checks), call.call.callee, [node.name for node in call.call.nodes], *tolerances)
         self.checks.append(check)
         key = f"{check.number:04}-{check.name}"
         counterparts = self._counterparts(call)
@@ -154,7 +163,7 @@ class _Checker:
             ours = counterpart.undo_layout(ours)
             check.tensor, check.unchecked_before = counterpart.name, [item.name for item in self._unchecked]
             check.accumulated_error, _, check.non_finite = _errors(ours, counterpart.original)
-            self._by_call[id(call.call)], self._unchecked, self._is_half = check, [], False
+            self._by_call[id(call.call)], self._unchecked, self._graphs = check, [], ""
         else:
             ours = self._kernels[check.name].written(ours)
             check.non_finite = int((~np.isfinite(ours)).sum())
@@ -195,7 +204,12 @@ class _Checker:
             output = kernel_call.tensors[-1]
             contents, rights = output.numpy().copy(), [part.stages()[-1] for part in parts]
             if check.own_error is None:
-                errors = [_errors(contents[part.region], right) for part, right in zip(parts, rights, strict=True)]
+                errors = [
+                    _errors(part.undo_layout(contents), part.original)
+                    if part.is_rounded
+                    else _errors(contents[part.region], right)
+                    for part, right in zip(parts, rights, strict=True)
+                ]
                 check.own_error, check.worst_element, _ = map(max, zip(*errors, strict=True))
             if check.is_faulty:
                 kept[check.number] = np.concatenate([contents[part.region].ravel() for part in parts])

@@ -9,7 +9,7 @@ import numpy as np
 from relaxvm.errors import Error
 from relaxvm.ir.builder import adopt, is_worth_storing
 from relaxvm.ir.graph import Region, Value
-from relaxvm.ir.primitive import Kind
+from relaxvm.ir.primitive import Kind, Primitive
 from relaxvm.transform.cleanup import remove_dead_code
 from relaxvm.transform.rewrite import rewrite
 
@@ -17,14 +17,14 @@ from relaxvm.transform.rewrite import rewrite
 Evaluator = Callable[[Region], list[np.ndarray]]
 
 
-def fold_constants(body: Region, evaluate: Evaluator) -> None:
+def fold_constants(body: Region, evaluate: Evaluator, sparing: Primitive | None = None) -> None:
     """Folds what the primitives' own shortcuts left, with one compilation for all of it."""
     remove_dead_code(body)
     nodes = list(body.walk())
     known: dict[Value, None] = {}
     for node in nodes:
         is_constant = all(value.data is not None or value in known for value in node.inputs)
-        if node.op.kind is not Kind.VM and is_constant and is_worth_storing(node):
+        if node.op.kind is not Kind.VM and node.op is not sparing and is_constant and is_worth_storing(node):
             known[node.output] = None
     if not known:
         return

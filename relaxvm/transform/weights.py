@@ -82,7 +82,7 @@ def _absorb_padding(node: Node, uses: Uses) -> Value | None:
     if transpose := image.producer(ops.TRANSPOSE):  # a channels-first input of the model
         image, perm = transpose.inputs[0], transpose.attrs["perm"]
     pad = image.producer(ops.PAD)
-    if pad is None or pad.attrs["mode"] != "constant" or scalar_constant(pad.inputs[1]) != 0:
+    if pad is None or pad.attrs["mode"] != "constant" or scalar_constant(pad.inputs[1]) != node.attrs.get("fill", 0):
         return None
     batch, *spatial, channels = permuted(pad.attrs["pads"], perm)
     if batch != (0, 0) or channels != (0, 0) or any(dims.lower(size) < 0 for pair in spatial for size in pair):
@@ -108,7 +108,9 @@ def pack_weights(body: Region, choose_packing: Callable[[Node], ops.Packing]) ->
         key = weights, axis, groups, packing
         if key not in packed:
             packed[key] = adopt(ops.pack(weights.data, axis, groups, packing))
-        unpacked = emit(ops.UNPACK, packed[key], shape=weights.shape, column_axis=axis, winograd=packing.winograd)
+        unpacked = emit(
+            ops.UNPACK, packed[key], shape=weights.shape, column_axis=axis, winograd=packing.winograd, run=packing.run
+        )
         product = emit_node(node.op, [x, unpacked], **node.attrs)
         product.config = node.config
         return product.output

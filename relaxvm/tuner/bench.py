@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.vm import memory
 from relaxvm.vm.executable import Executable
@@ -96,8 +97,10 @@ def measure(request: Request) -> Answer:
 
 
 def _seeded(random: np.random.Generator, dtype: str, shape: list[int]) -> np.ndarray:
-    """Zeros and ones are valid as indices and as masks."""
+    """Zeros and ones are valid as indices and as masks, which bytes are not used for."""
     numbers = random.random(shape, np.float32)
+    if dtype in dtypes.BYTES:
+        return (numbers * 256).astype(np.uint8).view(dtype)
     return np.asarray(numbers * 2 - 0.5 if dtype in _TOLERANCES else numbers > 0.5).astype(dtype)
 
 

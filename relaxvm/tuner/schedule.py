@@ -33,7 +33,7 @@ class TunedTask:
             record for record in earlier if (record.workload, record.sizes) == (task.workload, [*task.sizes.values()])
         ]
         self._started: tuple[Trials, Trials | None, Search] | None = None
-        self._fruitless, self._steps, self.seconds = 0, 0, 0.0
+        self._fruitless, self._steps, self.seconds, self.build_seconds = 0, 0, 0.0, 0.0
 
     @property
     def speed(self) -> float:
@@ -73,12 +73,19 @@ class TunedTask:
             self._give_up(str(error))  # seeded inputs may be out of an index's range, say
         self._steps, self.seconds = self._steps + 1, self.seconds + time.perf_counter() - start
 
+    def withdraw(self) -> None:
+        for trials in filter(None, self._started[:2] if self._started else ()):
+            trials.withdraw()
+        self.summary.ratio = 1
+
     def _give_up(self, reason: str) -> None:
         self.summary.is_terminated = True
         self.lab.summary.remarks.append(f"{self.task.name} cannot be measured alone: {reason}")
 
     def _start(self) -> None:
+        start = time.perf_counter()
         trials, target = Trials(self.lab, self.task), self.lab.target
+        self.build_seconds = time.perf_counter() - start
         if (outcome := trials.measure_default().outcome) != DEFAULT:
             return self._give_up(f"its default config {outcome}")
         self.summary.default_microseconds, self.summary.trials = trials.default_microseconds, 1
@@ -142,13 +149,13 @@ def _is_like(record: Record, default: Built, winograd: bool) -> bool:
     return len(record.config) == len(default.config) and has_form and _is_allowed(record.config, winograd)
 
 
-def spend(tasks: Sequence[TunedTask], deadline: float, after_step: Callable[[], object]) -> None:
+def spend(tasks: Sequence[TunedTask], deadline: Callable[[], float], after_step: Callable[[], object]) -> None:
     """Each task's default is measured first, in the order given."""
     with suppress(OutOfTime):
         while ready := [
             task
             for task in tasks
-            if not task.summary.is_terminated and time.perf_counter() + task.seconds_per_step < deadline
+            if not task.summary.is_terminated and time.perf_counter() + task.seconds_per_step < deadline()
         ]:
             fastest = sorted(tasks, key=lambda task: -task.speed)
             hints = [task.winner for task in fastest if task.winner]

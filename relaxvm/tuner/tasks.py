@@ -74,7 +74,9 @@ class Task:
         }
         for node in group.nodes:
             node.inputs = [known.get(value, value) for value in node.inputs]
-            if node.op is ops.UNPACK:
+            if node.op is ops.UNPACK and node.attrs["run"]:  # their range decides which algorithms are exact
+                known[node.output] = adopt(ops.unpack_words(np.asarray(node.inputs[0].data), **node.attrs))
+            elif node.op is ops.UNPACK:
                 shape = [*map(dims.estimate, node.output.shape)]
                 scale = (
                     9

@@ -93,6 +93,12 @@ class Trials:
         self.best, self.best_ratio = built, min(over_best * self.best_ratio, _OVER_DEFAULT)
         return record
 
+    def withdraw(self) -> None:
+        """The best so far was no faster inside the model."""
+        if self.best is not self.default:
+            self._record(self.best, Answer("", [[self.default_microseconds]]), LOST, 1, 1)
+        self.best, self.best_ratio = self.default, 1
+
     def _run(self, builds: list[Built], rounds: int, seconds: float) -> Answer:
         lab, executables = self.lab, [built.executable for built in builds]
         request = Request(executables, self.task.inputs(), lab.sweep, lab.footprint, lab.threads, rounds, seconds)
@@ -111,7 +117,7 @@ class Trials:
         usual = 0 if answer.failure else float(np.median(answer.microseconds[-1])) / last_ratio
         if usual and last_ratio == 1:
             self.default_microseconds = min(self.default_microseconds or usual, usual)
-        key = task.workload, lab.target.platform.description, lab.threads, list(task.sizes.values())
+        key = task.workload, lab.target.description, lab.threads, list(task.sizes.values())
         times = round(usual * ratio, 4), round(usual, 4), round(time.time(), 3)
         record = Record(*key, task.name, task.node, built.config, answer.failure or outcome, *times)
         database.append(lab.path, [record])

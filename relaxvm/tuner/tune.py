@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral, Real
@@ -13,13 +14,15 @@ from typing import Any
 from relaxvm import ir, pipeline
 from relaxvm.codegen import database as databases
 from relaxvm.codegen.target import CudaTarget, Target
-from relaxvm.errors import Error, format_shape
+from relaxvm.codegen.tuning import Tuning
+from relaxvm.errors import Error, TuningWarning, format_shape
 from relaxvm.ir.dims import Shape, Symbol
 from relaxvm.tools.inputs import usual_size
+from relaxvm.tuner import in_place
 from relaxvm.tuner.bench import BUSY_DEPTH, ROW, Request
 from relaxvm.tuner.cost_model import CostModel
 from relaxvm.tuner.schedule import TunedTask, spend
-from relaxvm.tuner.summary import IMPORTING, MEASURING, OTHER, Summary
+from relaxvm.tuner.summary import BUILDING, IMPORTING, MEASURING, OTHER, Summary
 from relaxvm.tuner.tasks import extract_tasks
 from relaxvm.tuner.trials import Lab
 from relaxvm.vm.executable import Executable
@@ -27,6 +30,8 @@ from relaxvm.vm.executable import Executable
 _LARGEST_SWEEP = 48 << 20  # bytes; more than most last-level caches hold
 _GRACE = 0.03  # of the budget, for a measurement that is under way
 _STARTUP_SECONDS = 120
+_CHECKING_SHARE = 0.3  # of the budget, at most
+_IN_PLACE = 0.99  # the most of the default's time that a winner may take inside the model
 
 Shapes = Mapping[str, Sequence[int | str]]
 
@@ -57,7 +62,7 @@ def tune(
     earlier = (
         databases.read(database) if not isinstance(database, str | os.PathLike) or os.path.exists(database) else []
     )
-    earlier = [record for record in earlier if (record.target, record.threads) == (machine.platform.description, count)]
+    earlier = [record for record in earlier if (record.target, record.threads) == (machine.description, count)]
 
     pinned = recipe.module_of(model, shapes) if shapes and not isinstance(model, ir.Module) else None
     try:
@@ -97,11 +102,38 @@ def tune(
     with closing(lab.worker):
         with lab.timing(MEASURING):
             _check_runnable(lab)
-        spend(tuned, start + budget, report)
+        spend(tuned, lambda: start + budget - _seconds_to_check(tuned, budget), report)
+    if _seconds_to_check(tuned, budget):
+        _check_in_place(lab, recipe, module, shapes or {}, tuned, start + budget)
     if missed := sum(not (task.trials or task.is_terminated) for task in summary.tasks):
         summary.remarks.append(f"The budget ran out before {missed} of the {len(tasks)} tasks were measured.")
     report()
     return summary
+
+
+def _seconds_to_check(tasks: Sequence[TunedTask], budget: float) -> float:
+    """Zero if there is nothing to check, or if it would take too much of the budget."""
+    building = sum(task.build_seconds for task in tasks)
+    running = sum((task.summary.default_microseconds or 0) * task.task.weight for task in tasks) / 1e6
+    seconds = 3 * building + max(8 * in_place.FEWEST_ROUNDS * running, min(0.02 * budget, 5))
+    return seconds if any(task.winner for task in tasks) and seconds < _CHECKING_SHARE * budget else 0
+
+
+def _check_in_place(
+    lab: Lab, recipe: pipeline.Recipe, module: ir.Module, shapes: Shapes, tasks: Sequence[TunedTask], deadline: float
+) -> None:
+    options: dict[str, Any] = {"winograd": recipe.winograd, "half": recipe.half, "backends": recipe.backends}
+    with lab.timing(BUILDING), warnings.catch_warnings(action="ignore", category=TuningWarning):
+        tuning = Tuning(lab.path, lab.target.description, lab.threads, recipe.winograd)
+        builds = [pipeline.build(module, lab.target, tuning=choice, **options) for choice in (None, tuning)]
+    try:
+        with lab.timing(MEASURING):
+            ratios = in_place.ratios_by_node(builds, shapes, lab.threads, deadline)
+    except Error as error:
+        return lab.summary.remarks.append(f"The winners could not be checked inside the model: {error}")
+    for task in tasks:
+        if ratios.get(task.task.node, 0) > _IN_PLACE:
+            task.withdraw()
 
 
 def _sizes(module: ir.Module, shapes: Shapes, remarks: list[str]) -> dict[Symbol, int]:

@@ -43,6 +43,7 @@ class Notes:
     kernels: dict[str, KernelNote] = field(default_factory=dict)
     # By the position of a call in `main`: the model's tensors that its output holds. Each is a name, and the steps
     # that turn that tensor into the output: ["transpose", axes], or ["reshape" or "pad", formulas for the new shape].
+    # A step ["to_uint8" or "to_int8", [the bits of a float32 scale, a zero point]] quantizes it.
     # A last step ["within", [axis, first]] says where it lies in an output that holds more.
     tensors: dict[str, list[Any]] = field(default_factory=dict)
 

@@ -37,6 +37,13 @@ template <unsigned Mask, class T> static T shuffle(T value, int distance, int li
 
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
+template <class Left> static int dp4a(int a, int b, unsigned total) {
+  for (int shift = 0; shift < 32; shift += 8) total += (Left)(a >> shift) * (signed char)(b >> shift);
+  return total;
+}
+#define dp4a_u32_s32 dp4a<unsigned char>
+#define dp4a_s32_s32 dp4a<signed char>
+
 template <class T> static T atomicCAS(T* place, T expected, T value) {
   return __sync_val_compare_and_swap(place, expected, value);
 }

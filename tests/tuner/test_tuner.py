@@ -17,9 +17,10 @@ from relaxvm.codegen import database
 from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.tir import Lane
-from relaxvm.tuner import bench, schedule, worker
+from relaxvm.tuner import bench, in_place, schedule, worker
 from relaxvm.tuner.bench import Answer, Request
 from relaxvm.vm.notes import Notes
+from relaxvm.vm.report import Duration
 from tests.networks import mobilenet_block
 from tests.support import assert_close, checked, in_a_new_process, module_of, naive, normal, onnx_model, run
 
@@ -42,6 +43,7 @@ def made_up_times(monkeypatch, microseconds, trials=16):
 
     monkeypatch.setattr(worker.Worker, "measure", measure)
     monkeypatch.setattr(schedule, "_FRUITLESS_TRIALS", trials)
+    monkeypatch.setattr(in_place, "ratios_by_node", lambda *_: {})
 
 
 def three_rows_are_best(note, request):
@@ -111,6 +113,24 @@ def test_a_lucky_first_measurement_does_not_win(monkeypatch, tmp_path):
     assert [task.ratio for task in summary.tasks] == [1, 1]
     assert "'n' was tuned at 1" in summary.table()
     assert tuned_rows(tmp_path / "db") == [note.config["rows"] for note in notes(relaxvm.compile(MODEL)).values()]
+
+
+def test_a_winner_that_is_slower_inside_the_model_is_withdrawn(monkeypatch, tmp_path):
+    def profile(vm, *args, **options):
+        report, is_tuned = real_profile(vm, *args, **options), bool(vm._executable._tuned_count())
+        for row in report.calls:
+            row["Duration (us)"] = Duration(100 + is_tuned * (10 if row["Nodes"] == "y" else -10))
+        return report
+
+    real_profile, real_ratios = relaxvm.VirtualMachine.profile, in_place.ratios_by_node
+    made_up_times(monkeypatch, three_rows_are_best, trials=6)
+    monkeypatch.setattr(in_place, "ratios_by_node", real_ratios)
+    monkeypatch.setattr(relaxvm.VirtualMachine, "profile", profile)
+    summary = relaxvm.tune(MODEL, database=tmp_path / "db", budget=1000, threads=2, shapes={"x": X.shape})
+    assert [task.ratio < 1 for task in summary.tasks] == [True, False]
+    for options in ({}, {"shapes": {"x": X.shape}}):
+        builds = relaxvm.compile(MODEL, **options), relaxvm.compile(MODEL, tuning=tmp_path / "db", threads=2, **options)
+        assert notes(builds[0])["matmul"].config == notes(builds[1])["matmul"].config
 
 
 def test_a_wrong_result_does_not_win(monkeypatch, tmp_path):

@@ -16,6 +16,11 @@ _ANY_TYPE = {
     "and": "{} && {}",
     "or": "{} || {}",
     "not": "!{}",
+    "shift_left": "(int32)((uint32){} << {})",
+    "shift_right": "{} >> {}",
+    "nearest": "(int32)rintf({})",
+    "dot_uint8": "dp4a_unsigned({}, {}, {})",
+    "dot_int8": "dp4a_signed({}, {}, {})",
 }
 _LIBRARY_NAMES = {"abs": "fabs", "power": "pow"}
 

@@ -12,7 +12,21 @@ from relaxvm.codegen import expansions
 from relaxvm.codegen.cuda import arithmetic
 from relaxvm.codegen.cuda.arithmetic import memory_type
 from relaxvm.codegen.cuda.indices import Code, braced, index_type
-from relaxvm.codegen.tir import Assign, Barrier, Exchange, For, Horizontal, If, Kernel, Lane, Let, Load, Statement, Var
+from relaxvm.codegen.tir import (
+    Assign,
+    Barrier,
+    Exchange,
+    For,
+    Horizontal,
+    If,
+    Kernel,
+    Lane,
+    Let,
+    Load,
+    Statement,
+    Var,
+    View,
+)
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Symbol
 from relaxvm.ir.scalar import Const, Expr, Guard, IndexValue, Lookup, Op, Reduce
@@ -125,15 +139,18 @@ class _Emitter:
     def _aligned_vectors(self, location: Load) -> list[tuple[str, str, range]]:
         """The type, address and lanes of each vector that makes up an access, or none if it takes scalars."""
         lanes = _lanes(location.symbols)
-        if self.lane is not None or len(lanes) != 1 or dims.stride_of(location.offset, lanes[0]) != 1:
+        if self.lane is not None or len(lanes) != 1 or location.stride(lanes[0]) != 1:
             return []
-        first, width = location.offset - lanes[0], lanes[0].width
+        span, width = location.span, lanes[0].width
+        first = location.offset - lanes[0] * span
         sizes = (size for size in (16, 8, 4, 2) if size * dtypes.ITEM_SIZE[location.dtype] <= LEAST_ALIGNMENT)
-        size = next((size for size in sizes if width % size == 0 and first % size == 0), None)
+        size = next((size for size in sizes if width % size == 0 and first % (size * span) == 0), None)
         if size is None or lanes[0].active != width:
             return []
         type, name = f"Vector<{memory_type(location.dtype)}, {size}>", location.buffer.name
-        return [(type, f"&{name}[{self.index(first + at)}]", range(at, at + size)) for at in range(0, width, size)]
+        return [
+            (type, f"&{name}[{self.index(first + at * span)}]", range(at, at + size)) for at in range(0, width, size)
+        ]
 
     def _store(self, location: Load, value: Expr) -> None:
         place, tails = location.buffer.name, [lane for lane in _lanes(location.symbols) if lane.active != lane.width]
@@ -199,7 +216,9 @@ class _Emitter:
             elements += [f"{vector}.at[{number}]" for number in range(len(lanes))]
         if elements and location.dtype != "bool":
             return elements
-        places = (f"{location.buffer.name}[{self.index(location.offset)}]" for _ in self._each_lane(location.symbols))
+        # Only buffers of bytes are viewed here, so a view's offset indexes them too.
+        start = f"*(const {location.dtype}*)&" * isinstance(location, View) + location.buffer.name
+        places = (f"{start}[{self.index(location.offset)}]" for _ in self._each_lane(location.symbols))
         return [self._temporary(location.dtype, element) for element in elements or places]
 
     def _results(self, expr: Expr, initial: str = "0") -> Names:

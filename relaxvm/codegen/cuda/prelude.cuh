@@ -45,6 +45,17 @@ HELPER float32 maximumf(float32 a, float32 b) { return a < b || b != b ? b : a; 
 HELPER float32 minimumf(float32 a, float32 b) { return b < a || b != b ? b : a; }
 #endif
 
+// Each adds the products of four bytes with four signed ones.
+HELPER int32 dp4a_unsigned(int32 a, int32 b, int32 total) {
+  asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(total) : "r"(a), "r"(b), "r"(total));
+  return total;
+}
+
+HELPER int32 dp4a_signed(int32 a, int32 b, int32 total) {
+  asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(total) : "r"(a), "r"(b), "r"(total));
+  return total;
+}
+
 template <class T, class F> HELPER T saturate(F x, T least, T greatest) {
   return x != x ? (T)0 : x <= (F)least ? least : x >= (F)greatest ? greatest : (T)x;
 }

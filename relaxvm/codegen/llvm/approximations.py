@@ -49,6 +49,11 @@ def _from_bits(bits: Expr) -> Expr:
     return Op("float32", "reinterpret", (bits,))
 
 
+def nearest(x: Expr) -> Expr:
+    """As int32, for a magnitude under 2**22."""
+    return _bits(x + _ROUNDER) - _bits(Const("float32", _ROUNDER))
+
+
 def _times_power_of_two(x: Expr, exponent: Expr) -> Expr:
     """For a result that is a normal number."""
     return _from_bits(_bits(x) + apply("shift_left", exponent, 23))

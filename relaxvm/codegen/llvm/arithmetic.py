@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from relaxvm import dtypes
 from relaxvm.codegen import expansions
-from relaxvm.codegen.llvm import approximations
+from relaxvm.codegen.llvm import approximations, dots
 from relaxvm.codegen.llvm.values import Builder, LLVMValue, constant, register_type, widened, width_of
 from relaxvm.codegen.target import Target
 from relaxvm.ir.scalar import Expr, Op
@@ -41,16 +41,22 @@ def expand(op: Op, target: Target) -> Expr | None:
     x = op.args[0]
     if op.dtype == "float32" and op.name in approximations.FLOAT32:
         return approximations.FLOAT32[op.name](x)
+    if op.name == "nearest":
+        return approximations.nearest(x)
     if op.name == "cast" and {x.dtype, op.dtype} == {"float16", "float32"} and not target.converts_float16:
         return approximations.widen_float16(x) if x.dtype == "float16" else approximations.narrow_float32(x)
     return expansions.expand(op)
 
 
-def emit_op(builder: Builder, op: Op, operands: list[LLVMValue]) -> LLVMValue:
+def emit_op(builder: Builder, target: Target, op: Op, operands: list[LLVMValue]) -> LLVMValue:
     name, dtype, args = op.name, op.args[-1].dtype, builder.alike(*operands)
     result_type = widened(register_type(op.dtype), width_of(args[0]))
     if name == "where":
         return builder.select(*args)
+    if name.startswith("dot_"):
+        return dots.dot(builder, target, name.removeprefix("dot_"), *args)
+    if name == "widen_pair":
+        return dots.widen_pair(builder, *args)
     if name == "reinterpret":
         return builder.bitcast(args[0], result_type)
     if name == "cast":

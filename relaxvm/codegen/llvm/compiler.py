@@ -24,7 +24,8 @@ _setup_lock = threading.Lock()
 
 class Compiler:
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, extension = target, target.extension
+        features = f"+{extension}" * bool(extension) + ",+fast-dpwssd" * extension.endswith("vnni")
         with _setup_lock:
             llvm.initialize_all_targets()
             llvm.initialize_all_asmprinters()
@@ -32,7 +33,9 @@ class Compiler:
             backend = llvm.Target.from_triple(target.triple)
         except RuntimeError as error:
             raise Error(f"LLVM cannot compile for '{target.triple}': {error}") from None
-        self._machine = backend.create_target_machine(cpu=target.llvm_cpu, opt=2, reloc="pic", codemodel="small")
+        self._machine = backend.create_target_machine(
+            cpu=target.llvm_cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        )
         self._data_layout = str(self._machine.target_data)
 
     def optimized_module(self, kernel: Kernel) -> Any:

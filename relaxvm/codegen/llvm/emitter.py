@@ -72,7 +72,7 @@ class Emitter:
                     with self.indices.scope(), self.builder.when(holds):
                         self.block(body)
                 case Prefetch(location):
-                    address = self.indices.address(location.buffer, location.offset)
+                    address = self.indices.address(location, location.offset)
                     self.builder.intrinsic("prefetch", address, I32(0), I32(2), I32(1), result=VOID)
 
     def _interleave(self, statements: Sequence[Statement]) -> int:
@@ -146,7 +146,7 @@ class Emitter:
             case Op():
                 operands = [self.expr(arg) for arg in expr.args]  # first, to keep the recursion shallow
                 simpler = arithmetic.expand(expr, self.target)
-                return self.expr(simpler) if simpler else arithmetic.emit_op(builder, expr, operands)
+                return self.expr(simpler) if simpler else arithmetic.emit_op(builder, self.target, expr, operands)
             case Load():
                 return self.indices.load(expr, self.mask)
             case Const():

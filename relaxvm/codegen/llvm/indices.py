@@ -15,13 +15,14 @@ from relaxvm.codegen.llvm.values import (
     I64,
     VOID,
     Builder,
+    LLVMType,
     LLVMValue,
     int64,
     memory_type,
     widened,
     width_of,
 )
-from relaxvm.codegen.tir import Buffer, Lane, Load
+from relaxvm.codegen.tir import Buffer, Lane, Load, View
 from relaxvm.ir import dims
 from relaxvm.ir.dims import Apply, Dim, Monomial, Symbol
 
@@ -29,6 +30,10 @@ from relaxvm.ir.dims import Apply, Dim, Monomial, Symbol
 @cache
 def _lane_numbers(width: int) -> LLVMValue:
     return ir.Constant(ir.VectorType(I64, width), list(range(width)))
+
+
+def _unit(location: Load) -> LLVMType:
+    return I8 if isinstance(location, View) else memory_type(location.dtype)
 
 
 class Indices:
@@ -75,13 +80,15 @@ class Indices:
                 known[key] = compute()
         return known[key]
 
-    def _accumulate(self, total: LLVMValue, dim: Dim, add: Callable[[LLVMValue, LLVMValue], LLVMValue]) -> LLVMValue:
+    def _accumulate(
+        self, total: LLVMValue, dim: Dim, add: Callable[[LLVMValue, LLVMValue], LLVMValue], kind: object = None
+    ) -> LLVMValue:
         """Adds the terms from the outermost inward, and the constant last, where an instruction can absorb it."""
         depth = 0
         for monomial, factor in sorted(dims.terms(dim).items(), key=lambda term: (not term[0], self._depth(term[0]))):
             term = self._once((monomial, factor), self._depth(monomial), partial(self._term, monomial, factor))
             depth = max(depth, self._depth(monomial))
-            key = id(total), monomial, factor
+            key = id(total), monomial, factor, kind
             total = term if total is None else self._once(key, depth, partial(add, total, term))
         return total
 
@@ -98,12 +105,12 @@ class Indices:
     def compare(self, relation: str, a: LLVMValue, b: LLVMValue) -> LLVMValue:
         return self.builder.icmp_signed(relation, *self.builder.alike(a, b))
 
-    def address(self, buffer: Buffer, offset: Dim) -> LLVMValue:
-        step = partial(self.builder.offset, element=memory_type(buffer.dtype))
-        return self._accumulate(self.pointers[buffer], offset, step)
+    def address(self, location: Load, offset: Dim) -> LLVMValue:
+        step = partial(self.builder.offset, element=_unit(location))
+        return self._accumulate(self.pointers[location.buffer], offset, step, type(location))
 
     def load(self, location: Load, mask: LLVMValue | None) -> LLVMValue:
-        builder, size = self.builder, dtypes.ITEM_SIZE[location.dtype]
+        builder, size = self.builder, dtypes.ITEM_SIZE[location.dtype] // location.span
         pointer, width = self._locate(location)
         type = widened(memory_type(location.dtype), width)
         if width is None or (mask is None and width_of(pointer) is None):
@@ -122,7 +129,7 @@ class Indices:
         if location.dtype == "bool":
             value = builder.zext(value, widened(I8, width))
         if width is None or (mask is None and width_of(pointer) is None):
-            builder.store(value, pointer, align=dtypes.ITEM_SIZE[location.dtype])
+            builder.store(value, pointer, align=dtypes.ITEM_SIZE[location.dtype] // location.span)
         elif active is not None and width_of(pointer) is None:
             self._store_leading(value, pointer, active, dtypes.ITEM_SIZE[location.dtype])
         else:
@@ -152,12 +159,11 @@ class Indices:
         """A pointer to adjacent elements, or a vector of pointers, and the number of elements."""
         offset, varying = location.offset, self.varying(location.symbols)
         if not varying:
-            return self.address(location.buffer, offset), None
+            return self.address(location, offset), None
         width = self.width(location.symbols)
-        if len(varying) == 1 and isinstance(varying[0], Lane) and dims.stride_of(offset, varying[0]) == 1:
-            return self.address(location.buffer, offset - varying[0]), width
-        pointers = self.builder.offset(self.pointers[location.buffer], self.value(offset), memory_type(location.dtype))
-        return pointers, width
+        if len(varying) == 1 and isinstance(varying[0], Lane) and location.stride(varying[0]) == 1:
+            return self.address(location, offset - varying[0] * location.span), width
+        return self.builder.offset(self.pointers[location.buffer], self.value(offset), _unit(location)), width
 
     def _term(self, monomial: Monomial, factor: int) -> LLVMValue:
         factors = [*map(self.value, monomial), *[int64(factor)] * (factor != 1 or not monomial)]

@@ -7,10 +7,23 @@ from functools import partial
 from relaxvm.codegen.choice import GENERIC, Choice
 from relaxvm.codegen.settings import Settings, forced
 from relaxvm.codegen.target import Target
-from relaxvm.codegen.templates import attention, bands, conv, loops, matmul, rows, windows, winograd, winograd_plan
+from relaxvm.codegen.templates import (
+    attention,
+    bands,
+    conv,
+    loops,
+    matmul,
+    rows,
+    windows,
+    winograd,
+    winograd_integer,
+    winograd_plan,
+)
+from relaxvm.codegen.templates.operands import PAIRS, for_tiles, words_of
+from relaxvm.codegen.templates.patches import taps_per_run
 from relaxvm.codegen.templates.tiling import Tile, pick_tile
 from relaxvm.codegen.workload import Workload
-from relaxvm.ir import ops
+from relaxvm.ir import dims, ops
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Node
 
@@ -40,7 +53,11 @@ def choose_template(workload: Workload, target: Target) -> Choice:
         return Choice("matmul", partial(matmul.matmul, tile=tile))
     if transform:
         settings.pick("patch", max(axis.points for axis in transform), list(winograd_plan.candidates(anchor)))
-        return Choice("winograd", partial(winograd.winograd, tile=tile), ("conv",))
+        return Choice(
+            "winograd",
+            partial((winograd_integer if ops.is_widening(anchor) else winograd).winograd, tile=tile),
+            ("conv",),
+        )
     if len(workload.anchors) > 1:
         return Choice("bands", partial(bands.bands, tile=tile), ("conv",))
     rivals = ("winograd",) * bool(panels and winograd_plan.candidates(anchor))
@@ -57,11 +74,17 @@ def choose_packing(node: Node, target: Target, allow_winograd: bool) -> ops.Pack
         is_default = "patch" in wanted or (allow_winograd and winograd_plan.pays_off(node, target))
         if wanted.get("template", "winograd" if is_default else "conv") == "winograd":
             transform = options[settings.pick("patch", winograd_plan.best_side(node, target), list(options))]
-    return ops.Packing(_product_tile(node, transform, settings, target, None).width, transform)
+    packing = ops.Packing(_product_tile(node, transform, settings, target, None).width, transform)
+    if not ops.is_widening(node):
+        return packing
+    taps = 1 if node.op is ops.MATMUL or transform else taps_per_run(node.attrs["window"])
+    run = taps * dims.estimate(node.inputs[1].shape[0 if node.op is ops.MATMUL else -1])
+    return packing._replace(word=(PAIRS if transform else words_of(node, target)).size, run=run)
 
 
 def _product_tile(node: Node, transform: ops.Winograd, settings: Settings, target: Target, width: Dim | None) -> Tile:
     width = None if "vectors" in forced(node) else width
+    target = for_tiles(target, PAIRS if transform and ops.is_widening(node) else words_of(node, target))
     if transform:
         return pick_tile(settings, winograd_plan.choose_tile(node, transform, target, width))
     return pick_tile(settings, (matmul if node.op is ops.MATMUL else conv).choose_tile(node, target, width))

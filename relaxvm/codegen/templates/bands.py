@@ -14,8 +14,9 @@ from relaxvm.codegen.choice import GENERIC
 from relaxvm.codegen.settings import forced
 from relaxvm.codegen.target import Target
 from relaxvm.codegen.templates import conv, tiling, windows
+from relaxvm.codegen.templates.operands import for_tiles, is_in_memory, words_of
 from relaxvm.codegen.templates.patches import Patches
-from relaxvm.codegen.templates.product import Block, PanelProduct, Product, is_in_memory
+from relaxvm.codegen.templates.product import Block, PanelProduct, Product
 from relaxvm.codegen.templates.register_tile import panel_columns
 from relaxvm.codegen.tir import THREADS, Load
 from relaxvm.codegen.tir_builder import KernelBuilder
@@ -42,7 +43,8 @@ def stages_to_chain(anchors: Sequence[Node], target: Target) -> int:
         return 1
     if not rest or not _is_projection(rest[0]) or _is_small(first) or forced(rest[0]).get("template") == GENERIC:
         return 2
-    is_large = dims.estimate(dims.product(window.output.shape[1:])) * 4 > target.l2_bytes // 2
+    size = dims.estimate(dims.product(window.output.shape[1:])) * dtypes.ITEM_SIZE[rest[0].inputs[0].dtype]
+    is_large = size > target.l2_bytes // 2
     return 3 if wanted.get("stages", 3 if is_large and (wanted or not forced(rest[0])) else 2) == 3 else 2
 
 
@@ -89,7 +91,9 @@ class _Bands:
         size = dims.product(self.kept_shape) * (self.panels if self.overlap else 1)
         self.kept = k.scratch("kept", dtypes.compute_type(window.inputs[0].dtype), size)
         x, probe = workload.operand(first.inputs[0]), [Symbol("i", size) for size in first.output.shape[:-1]]
-        is_in_place = _reads_each_pixel(first) and is_in_memory(lambda step: x[*probe, step], x.shape[-1])
+        is_in_place = _reads_each_pixel(first) and is_in_memory(
+            lambda step: x[*probe, step], x.shape[-1], words_of(first, k.target)
+        )
         self.patches = None if is_in_place else Patches(k, workload, self.kept_shape[0])
 
     def emit(self) -> None:
@@ -157,8 +161,8 @@ class _Bands:
         if not self.projection:
             return None
         x = self.projection[0].inputs[0]
-        shape = (self.tallest, *x.shape[2:])
-        buffer = self.k.scratch("filtered", dtypes.compute_type(x.dtype), dims.product(shape))
+        shape, words = (self.tallest, *x.shape[2:]), words_of(self.projection[0], self.k.target)
+        buffer = self.k.scratch("filtered", words.dtype, dims.product(shape) + words.size - 1)
         return lambda index: buffer[dims.flatten((index[1] - top, *index[2:]), shape)]
 
     def _stage(self, image: Dim, first: Dim, count: Dim) -> None:
@@ -185,7 +189,8 @@ class _Bands:
         panels = stage.panels(node.inputs[1])
         assert panels is not None
         width = None if "vectors" in forced(node) else panels.shape[-1]
-        tile = tiling.pick_tile(stage.settings, conv.choose_tile(node, self.k.target, width))
+        target = for_tiles(self.k.target, words_of(node, self.k.target))
+        tile = tiling.pick_tile(stage.settings, conv.choose_tile(node, target, width))
         multiply = self._multiply(stage, tile, image, top, rows, self.tallest, None)
         for panel in self.k.range("panel", panels.shape[1]):
             multiply(panel)
@@ -198,6 +203,7 @@ class _Bands:
         x, panels = stage.operand(stage.anchor.inputs[0]), stage.panels(stage.anchor.inputs[1])
         assert panels is not None
         *_, width, filters = stage.anchor.output.shape
+        read = stage.source or x.element
 
         def index(pixel: Dim) -> Shape:
             return image, top + pixel // width, pixel % width
@@ -205,8 +211,8 @@ class _Bands:
         def finish(pixel: Dim, column: Dim, total: Expr) -> Element:
             return stage.finish((*index(pixel), column), total)
 
-        left = patches.left if patches else lambda pixel, _, step: x[*index(pixel), step]
+        left = patches.left if patches else lambda pixel, _, step: read((*index(pixel), step))
         block = Block(rows * width, None, left, None, partial(panels.start, 0), finish)
         depth = (patches.segments, patches.run) if patches else (1, x.shape[-1])
-        product = Product(tile, most * width, {rows * width}, filters, *depth)
+        product = Product(tile, most * width, {rows * width}, filters, *depth, words_of(stage.anchor, self.k.target))
         return lambda panel: PanelProduct(self.k, stage, product, block, panel).emit()

@@ -93,5 +93,5 @@ def conv(k: KernelBuilder, workload: Workload, tile: tiling.Tile) -> None:
 
     grid = (batch, node.attrs["groups"], dims.ceildiv(sizes[0], height))
     row_counts = {height * pixels_per_row, sizes[0] % height * pixels_per_row}
-    product = Product(tile, height * pixels_per_row, row_counts, columns, patches.segments, patches.run)
+    product = Product(tile, height * pixels_per_row, row_counts, columns, patches.segments, patches.run, patches.words)
     emit_product(k, workload, product, grid, block)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+from relaxvm import dtypes
 from relaxvm.codegen.tir import Lane, Load, Shuffle, Var
 from relaxvm.codegen.tir_builder import TOGETHER, KernelBuilder, is_slow
 from relaxvm.codegen.workload import Element, Workload
@@ -96,6 +97,10 @@ def fill_plane(k: KernelBuilder, rows: Dim, columns: Dim, element: Plane, like: 
         for top in _overlapping(k, rows, lanes):
             for left in _overlapping(k, columns, lanes):
                 _transpose_tile(k, element, top, left, lanes)
+    elif like is None:
+        widest = max(dtypes.ITEM_SIZE[part.dtype] for part in (sample.destination, *scalar.walk(sample.value)))
+        while 2 * lanes * widest <= k.target.vector_bytes and columns % (2 * lanes) == 0:
+            lanes *= 2
     for row in k.range("i", rows, start=done_rows):
         for positions, lane in k.vector_groups(
             columns, lanes, like=like, unroll=TOGETHER if is_slow(sample.value) else 1
@@ -153,7 +158,7 @@ def is_transposing(sample: Expr, row: Symbol, column: Symbol) -> bool:
     """Whether more of the loads are adjacent down a column than along a row."""
     parts = list(scalar.walk(sample))
     loads = [part for part in parts if isinstance(part, Load)]
-    down, along = (sum(dims.stride_of(load.offset, symbol) == 1 for load in loads) for symbol in (row, column))
+    down, along = (sum(load.stride(symbol) == 1 for load in loads) for symbol in (row, column))
     return down > along and not any(isinstance(part, Reduce) for part in parts)
 
 

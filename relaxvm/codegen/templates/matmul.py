@@ -8,7 +8,8 @@ from relaxvm import dtypes
 from relaxvm.codegen.target import Target
 from relaxvm.codegen.templates import tiling
 from relaxvm.codegen.templates.loops import fill_plane
-from relaxvm.codegen.templates.product import Block, Product, emit_product, is_in_memory
+from relaxvm.codegen.templates.operands import is_in_memory, words_of
+from relaxvm.codegen.templates.product import Block, Product, emit_product
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element, Panels, Workload
 from relaxvm.ir import dims
@@ -62,16 +63,16 @@ def emit_rows_product(
 ) -> None:
     """A product of shape [*batch, *rows, columns], of `left(batch and row, step)` and `right(batch, step, column)`"""
     assert workload.anchor is not None
-    dtype, columns = dtypes.compute_type(workload.anchor.output.dtype), workload.anchor.output.shape[-1]
-    total_rows, row_bytes = dims.product(row_shape), depth * dtypes.ITEM_SIZE[dtype]
+    words, columns = words_of(workload.anchor, k.target), workload.anchor.output.shape[-1]
+    total_rows, row_bytes = dims.product(row_shape), depth * dtypes.ITEM_SIZE[words.dtype]
     # An operand that is staged again for each block is as costly as one that does not fit the cache.
     limit = tiling.rows_per_block(k.target, tile, row_bytes, row_bytes * columns if panels else k.target.l2_bytes)
     height = tiling.even_block(total_rows, workload.settings.pick_size("block", limit, *tiling.BLOCK_BOUNDS), tile.rows)
     probe = tuple(Symbol("i", size) for size in batch_shape + row_shape)
-    is_read_in_place = is_in_memory(lambda step: left(probe, step), depth) and not workload.settings.pick(
+    is_read_in_place = is_in_memory(lambda step: left(probe, step), depth, words) and not workload.settings.pick(
         "copy", int(has_gaps and dims.estimate(columns) >= _PANELS_WORTH_A_COPY * tile.width), (0, 1)
     )
-    staged = None if is_read_in_place else k.scratch("left", dtype, height * depth)
+    staged = None if is_read_in_place else k.scratch("left", words.dtype, height * depth + words.size - 1)
 
     def block(position: Shape) -> Block:
         batch, top = position[:-1], k.let("top", position[-1] * height)
@@ -94,4 +95,4 @@ def emit_rows_product(
         )
 
     grid = (*batch_shape, dims.ceildiv(total_rows, height))
-    emit_product(k, workload, Product(tile, height, {total_rows}, columns, 1, depth), grid, block)
+    emit_product(k, workload, Product(tile, height, {total_rows}, columns, 1, depth, words), grid, block)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
-from relaxvm import dtypes
 from relaxvm.codegen.templates.loops import fill_plane
+from relaxvm.codegen.templates.operands import words_of
 from relaxvm.codegen.tir import Buffer
 from relaxvm.codegen.tir_builder import KernelBuilder
 from relaxvm.codegen.workload import Element, Workload
@@ -17,6 +17,11 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.window import Window
+
+
+def taps_per_run(window: Window) -> int:
+    """Undilated taps along the last axis are adjacent in the band, so they join the channels in one run."""
+    return window[-1].size if window[-1].dilation == 1 else 1
 
 
 class Patches:
@@ -29,12 +34,11 @@ class Patches:
         self._window: Window = node.attrs["window"]
         self._outputs, channels = (height, *node.output.shape[2:-1]), node.inputs[1].shape[-1]
         self._shape = (*(axis.extent(size) for axis, size in zip(self._window, self._outputs, strict=True)), channels)
-        self._band = k.scratch("band", dtypes.compute_type(self._x.dtype), dims.product(self._shape))
-        # Undilated taps along the last axis are adjacent in the band, so they join the channels in one run.
-        last = self._window[-1]
-        taps_per_run = last.size if last.dilation == 1 else 1
-        self._segment_shape = [*(axis.size for axis in self._window[:-1]), last.size // taps_per_run]
-        self.segments, self.run = math.prod(self._segment_shape), taps_per_run * channels
+        self.words, self._fill = words_of(node, k.target), node.attrs.get("fill", 0)
+        self._band = k.scratch("band", self.words.dtype, dims.product(self._shape) + self.words.size - 1)
+        *outer, last = (axis.size for axis in self._window)
+        self._segment_shape = [*outer, last // taps_per_run(self._window)]
+        self.segments, self.run = math.prod(self._segment_shape), taps_per_run(self._window) * channels
 
     def left(self, row: Dim, segment: Dim, step: Dim) -> Expr:
         places = zip(
@@ -47,11 +51,11 @@ class Patches:
         """Copies what `rows` rows from `top` read."""
         first, *rest = self._window
         origin = (image, first.source(top, 0), *(-axis.before for axis in rest), group * self._shape[-1])
-        stage_box(self._k, self._x, origin, (first.extent(rows), *self._shape[1:]), self._band, self._shape)
+        stage_box(self._k, self._x, origin, (first.extent(rows), *self._shape[1:]), self._band, self._shape, self._fill)
 
 
-def stage_box(k: KernelBuilder, x: Reader, origin: Shape, extents: Shape, box: Buffer, shape: Shape) -> None:
-    """Copies the box of `x` that starts at `origin`, with zeros wherever it lies outside the image."""
+def stage_box(k: KernelBuilder, x: Reader, origin: Shape, extents: Shape, box: Buffer, shape: Shape, fill: int) -> None:
+    """Copies the box of `x` that starts at `origin`, with `fill` wherever it lies outside the image."""
     image, *outer_origin, left, first_channel = origin
     *outer_extents, width, channels = extents
 
@@ -64,7 +68,7 @@ def stage_box(k: KernelBuilder, x: Reader, origin: Shape, extents: Shape, box: B
         line = dims.flatten((*outer, 0, 0), shape)
         for start, stop in ((0, first), (first + count * is_inside, width)):
             for position, _ in k.vectors((stop - start) * channels, k.target.lanes(box.dtype)):
-                k.assign(box[line + start * channels + position], scalar.identity("add", box.dtype))
+                k.assign(box[line + start * channels + position], scalar.Const(box.dtype, fill))
 
         def element(pixel: Dim, channel: Dim) -> Element:
             value = x[image, *source, left + first + pixel, first_channel + channel]

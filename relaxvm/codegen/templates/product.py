@@ -17,9 +17,10 @@ from relaxvm.codegen.templates.register_tile import RegisterTile, matrix_at, pan
 from relaxvm.codegen.templates.tiling import Tile, slice_depth
 from relaxvm.codegen.tir import THREADS, Load
 from relaxvm.codegen.tir_builder import TOGETHER, KernelBuilder, is_slow
+from relaxvm.codegen.words import Words
 from relaxvm.codegen.workload import Element, Workload
 from relaxvm.ir import dims, scalar
-from relaxvm.ir.dims import Dim, Shape, Symbol
+from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.scalar import Expr
 
 _SHORT_DEPTH, _SHORT_EPILOGUE = 160, 16
@@ -47,13 +48,7 @@ class Product:
     columns: Dim
     segments: int
     run: Dim
-
-
-def is_in_memory(element: Callable[[Dim], Expr], steps: Dim) -> bool:
-    """Whether a run of elements can be read in place, at no more cost than a staged copy."""
-    step = Symbol("step", steps)
-    sample = element(step)
-    return isinstance(sample, Load) and (steps == 1 or dims.stride_of(sample.offset, step) == 1)
+    words: Words
 
 
 def emit_product(
@@ -65,7 +60,7 @@ def emit_product(
     # When a few items do not divide among the threads, each is cut into as many parts as there are threads.
     is_uneven = dims.is_less(0, items % THREADS) * dims.is_less(items, 8 * THREADS)
     parts = 1 if dims.upper(product.max_rows) <= tile.rows else dims.maximum(THREADS * is_uneven, 1)
-    cycles = items * product.max_rows * (product.segments * product.run + 8) * tile.vectors // 2
+    cycles = items * product.max_rows * (product.segments * product.words.steps(product.run) + 8) * tile.vectors // 2
     staged = k.var("staged", scalar.index_value(-1))
     with k.parallel([*grid, panels, parts], cycles) as (*position, panel, part):
         block = block_at(tuple(position))
@@ -82,20 +77,21 @@ class PanelProduct:
         self.k, self.product, self.block, self.tile = k, product, block, product.tile
         assert workload.anchor is not None
         self.dtype, self.is_transposed = dtypes.compute_type(workload.anchor.output.dtype), workload.is_transposed
+        self.output_bytes = dtypes.ITEM_SIZE[workload.result.dtype]
         self.first_column = panel * self.tile.width
         self.columns = panel_columns(k, self.tile, panel, product.columns)
-        depth = product.segments * product.run
+        steps = product.words.steps(product.run)
+        depth = product.segments * steps
         if block.packed_panel:
             self.panel = block.packed_panel(panel)
         else:
-            assert block.right is not None
             self.panel = k.scratch("panel", self.dtype, depth * self.tile.width)[0]
-            stage_panel(k, self.tile, self.panel, block.right, depth, product.columns, panel)
+            stage_panel(k, self.tile, self.panel, self._right, depth, product.columns, panel)
         fitting = max(k.target.l2_bytes // 8 // (self.tile.width * dtypes.ITEM_SIZE[self.panel.dtype]), 1)
         if isinstance(depth, int) and depth > fitting // 4:
             fitting = workload.settings.pick_size("slice", min(fitting, depth), depth, least=128)
-        self.cuts, self.segments_per_slice = slice_depth(product.segments, product.run, fitting)
-        self.run = product.run // self.cuts
+        self.cuts, self.segments_per_slice = slice_depth(product.segments, steps, fitting)
+        self.run = steps // self.cuts
         self.slices = product.segments * self.cuts // self.segments_per_slice
         self.keeps_block = self.slices > 1 or self.is_transposed
         kept_rows = dims.round_up(product.max_rows, self.tile.rows) if self.keeps_block else self.tile.rows
@@ -135,7 +131,7 @@ class PanelProduct:
     def _multiply(self, top: Dim, slot: Dim, rows: int, depth_slice: Dim) -> None:
         """Multiplies `rows` rows from `top` over one slice of the depth, adding to `totals` from row `slot`."""
         k, width, is_whole = self.k, self.tile.width, rows == self.tile.rows
-        registers = RegisterTile(k, self.tile._replace(rows=rows), self.dtype)
+        registers = RegisterTile(k, self.tile._replace(rows=rows), self.dtype, self.product.words)
         kept = matrix_at(self.totals[slot * width], width)
         for _ in k.only_if_positive(depth_slice):
             registers.load(kept)
@@ -160,13 +156,21 @@ class PanelProduct:
             k.assign(*self.block.finish(top + row, self.first_column + column, total))
 
     def _left(self, top: Dim, segment: Dim, row: Dim, step: Dim) -> Expr:
-        return self.block.left(top + row, segment // self.cuts, segment % self.cuts * self.run + step)
+        words = self.product.words
+        position = (segment % self.cuts * self.run + step) * words.size
+        return words.starting_at(self.block.left(top + row, segment // self.cuts, position))
+
+    def _right(self, depth: Dim, column: Dim) -> Expr:
+        right, run, words = self.block.right, self.product.run, self.product.words
+        assert right is not None
+        segment, step = dims.unflatten(depth, (self.product.segments, words.steps(run)))
+        return words.joined(lambda position: right(segment * run + position, column), step, run)
 
     def _fetch_for_finish(self, top: Dim) -> None:
         """A tile's outputs and residuals lie a row apart, where the hardware does not look ahead."""
         nothing = scalar.identity("add", self.dtype)
         for row in self.k.range("row", self.tile.rows):
-            for column in range(0, self.tile.width, LINE_BYTES // dtypes.ITEM_SIZE[self.dtype]):
+            for column in range(0, self.tile.width, LINE_BYTES // self.output_bytes):
                 fetch(self.k, *self.block.finish(top + row, self.first_column + column, nothing), moving_with=row)
 
     def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:

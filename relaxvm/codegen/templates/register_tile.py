@@ -8,6 +8,7 @@ from relaxvm.codegen.templates.loops import fill_plane
 from relaxvm.codegen.templates.tiling import Tile, largest_divisor
 from relaxvm.codegen.tir import Lane, Load
 from relaxvm.codegen.tir_builder import KernelBuilder
+from relaxvm.codegen.words import Words
 from relaxvm.codegen.workload import Element
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim
@@ -27,8 +28,8 @@ def matrix_at(start: Load, width: Dim) -> Callable[[Dim, Dim], Load]:
 class RegisterTile:
     """A tile of accumulators, which start at zero."""
 
-    def __init__(self, k: KernelBuilder, tile: Tile, dtype: str) -> None:
-        self.k, self.tile, self.dtype = k, tile, dtype
+    def __init__(self, k: KernelBuilder, tile: Tile, dtype: str, words: Words | None = None) -> None:
+        self.k, self.tile, self.dtype, self.words = k, tile, dtype, words or Words(dtype)
         self.lane = Lane(tile.lanes)
         self.columns = [vector * tile.lanes + self.lane for vector in range(tile.vectors)]
         self.totals = {
@@ -70,11 +71,16 @@ class RegisterTile:
 
     def _step(self, step: Dim, left: Matrix, right: Matrix) -> None:
         k = self.k
-        factors = [k.var("right", scalar.cast(right(step, column), self.dtype), self.lane) for column in self.columns]
+        factors = [k.var("right", self._widened(right(step, column)), self.lane) for column in self.columns]
         for row in range(self.tile.rows):
             element = k.var("left", left(row, step), self.lane)
             for column, factor in zip(self.columns, factors, strict=True):
-                k.assign(self.totals[row, column], scalar.apply("fma", element, factor, self.totals[row, column]))
+                total = self.totals[row, column]
+                k.assign(total, scalar.apply(self.words.multiply, element, factor, total))
+
+    def _widened(self, stored: Expr) -> Expr:
+        is_pair = self.words.size == 2 and stored.dtype == "int16"
+        return scalar.Op("int32", "widen_pair", (stored,)) if is_pair else scalar.cast(stored, self.dtype)
 
 
 def panel_columns(k: KernelBuilder, tile: Tile, panel: Dim, total: Dim) -> Dim:

@@ -113,6 +113,14 @@ def _without_branch(k: KernelBuilder, element: Expr, x: Reader, index: Shape, la
     return scalar.where(is_inside, x[*row, nearest, channel], element.outside)
 
 
+def _widened(k: KernelBuilder, x: Reader, weight: Reader, fill: int) -> tuple[Reader, list[Reader], str]:
+    """Bytes as int32. x86 multiplies pairs of int16 faster, so there each weight's upper half is cleared."""
+    through, multiply = ("int32", "fma") if k.target.level == "neon" else ("uint16", "dot_int16")
+    centred = Reader("int32", x.shape, lambda index: scalar.cast(x[index], "int32") - fill)
+    factors = Reader("int32", weight.shape, lambda index: scalar.cast(scalar.cast(weight[index], through), "int32"))
+    return centred, [factors], multiply
+
+
 def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, count: int, is_interior: bool) -> None:
     """Computes `count` neighbouring outputs from `index`, loading each input that they share once."""
     node = workload.anchor
@@ -122,7 +130,10 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
     image, *outer, start, channel = index
     last, group = window[-1], dims.estimate(weights[0].shape[-1]) if weights else 1
     combiner = "add" if node.op is ops.CONV else COMBINERS[node.attrs["method"]]
-    identity = partial(scalar.identity, combiner, dtypes.compute_type(x.dtype))
+    identity = partial(scalar.identity, combiner, dtypes.compute_type(node.output.dtype))
+    multiply, fill = "fma", node.attrs.get("fill", 0)
+    if ops.is_widening(node):
+        x, weights, multiply = _widened(k, x, weights[0], fill)
     input_channel = (
         channel // (node.output.shape[-1] // x.shape[-1]) if node.output.shape[-1] != x.shape[-1] else channel
     )
@@ -148,11 +159,17 @@ def _emit_tile(k: KernelBuilder, workload: Workload, index: Shape, lane: Lane, c
                 picks = tuple(at // group * group + dims.estimate(member) for at in range(lane.width))
                 value = k.var("value", Shuffle(value.dtype, value, value, picks), lane)
             for output, tap in uses[distance]:
-                operands = ("fma", value, factors[tap]) if factors else (combiner, value)
+                operands = (multiply, value, factors[tap]) if factors else (combiner, value)
                 k.assign(totals[output], scalar.apply(*operands, totals[output]))
 
-    is_far = len(workload.anchors) == 1 and outer and dims.estimate(dims.product(x.shape[1:])) * 4 > k.target.l2_bytes
-    totals = [k.var("total", identity(), lane) for _ in range(count)]
+    image_bytes = dims.estimate(dims.product(x.shape[1:])) * dtypes.ITEM_SIZE[node.inputs[0].dtype]
+    is_far = len(workload.anchors) == 1 and outer and image_bytes > k.target.l2_bytes
+    initial: Expr = identity()
+    if fill:  # which has been taken off every element, so that the padding can be skipped
+        weight = workload.operand(node.inputs[1])
+        everywhere = scalar.reduce("add", weight.shape[1:], lambda at: scalar.cast(weight[channel, *at], "int32"))
+        initial = k.var("initial", everywhere * fill, lane)
+    totals = [k.var("total", initial, lane) for _ in range(count)]
     for taps in _taps_inside(k, window[:-1], outer, x.shape[1:-2]):
         line = tuple(axis.source(*pair) for axis, *pair in zip(window[:-1], outer, taps, strict=True))
         # The hardware does not follow this many strided streams, so the rows not read before are fetched a tile ahead.

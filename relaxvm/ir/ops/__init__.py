@@ -9,4 +9,5 @@ from relaxvm.ir.ops.linear import *
 from relaxvm.ir.ops.movement import *
 from relaxvm.ir.ops.packed import *
 from relaxvm.ir.ops.parts import *
+from relaxvm.ir.ops.quantized import *
 from relaxvm.ir.ops.reduction import *

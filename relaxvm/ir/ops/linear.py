@@ -1,4 +1,7 @@
-"""Matrix products, convolution and pooling. Images are channels-last."""
+"""Matrix products, convolution and pooling. Images are channels-last.
+
+A matmul with `widen`, and a convolution with a `fill` for its padding, multiply int8 or uint8 by int8 and sum in int32.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +26,26 @@ PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
 
 
-def _infer_matmul(typing: Typing, a: TensorType, b: TensorType) -> TensorType:
+def is_widening(node: Node) -> bool:
+    return "widen" in node.attrs or (node.op is CONV and "fill" in node.attrs)
+
+
+def _widened_type(x: TensorType, weights: TensorType) -> str:
+    common_dtype("a product of bytes", [x], dtypes.BYTES)
+    common_dtype("a product of bytes", [weights], ["int8"])
+    return "int32"
+
+
+def _term(site: Site, a: Expr, b: Expr) -> Expr:
+    dtype = dtypes.compute_type(site.type.dtype)
+    return scalar.cast(a, dtype) * scalar.cast(b, dtype)
+
+
+def _infer_matmul(typing: Typing, a: TensorType, b: TensorType, *, widen: bool = False) -> TensorType:
     typing.equal(a.shape[-1], b.shape[-2], "cannot multiply matrices of shapes {} and {}", a.shape, b.shape)
     batch = typing.broadcast_shapes([a.shape[:-2], b.shape[:-2]])
-    return TensorType(common_dtype("matmul", [a, b], dtypes.NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
+    dtype = _widened_type(a, b) if widen else common_dtype("matmul", [a, b], dtypes.NUMBERS)
+    return TensorType(dtype, (*batch, a.shape[-2], b.shape[-1]))
 
 
 def matmul_operands(shape: Shape, *operands: Reader) -> list[Callable[[Shape, Dim, Dim], Expr]]:
@@ -38,10 +57,12 @@ def matmul_operands(shape: Shape, *operands: Reader) -> list[Callable[[Shape, Di
     return [partial(read, operand) for operand in operands]
 
 
-def _define_matmul(site: Site, a: Reader, b: Reader) -> Expr:
+def _define_matmul(site: Site, a: Reader, b: Reader, *, widen: bool = False) -> Expr:
     batch, (row, column) = site.index[:-2], site.index[-2:]
     left, right = matmul_operands(site.type.shape, a, b)
-    return scalar.reduce("add", a.shape[-1:], lambda at: left(batch, row, at[0]) * right(batch, at[0], column))
+    return scalar.reduce(
+        "add", a.shape[-1:], lambda at: _term(site, left(batch, row, at[0]), right(batch, at[0], column))
+    )
 
 
 MATMUL = Primitive("matmul", Kind.ANCHOR, _infer_matmul, _define_matmul)
@@ -49,10 +70,14 @@ MATMUL = Primitive("matmul", Kind.ANCHOR, _infer_matmul, _define_matmul)
 
 def matmul(a: Any, b: Any) -> Value:
     """Like `numpy.matmul`."""
-    a, b = as_value(a), as_value(b)
+    return on_matrices(partial(emit, MATMUL), as_value(a), as_value(b))
+
+
+def on_matrices(multiply: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    """A vector is multiplied as a matrix of one row or one column."""
     if a.rank == 0 or b.rank == 0:
         raise Error("matmul is not defined for scalars")
-    result = emit(MATMUL, unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b)
+    result = multiply(unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b)
     return squeeze(result, [-2] * (a.rank == 1) + [-1] * (b.rank == 1))
 
 
@@ -63,38 +88,52 @@ def _windowed_shape(typing: Typing, x: TensorType, window: Window) -> Shape:
     return (x.shape[0], *sizes)
 
 
-def _over_window(combiner: str, site: Site, x: Reader, window: Window, element: Callable[[Shape, Shape], Expr]) -> Expr:
-    """Combines `element(pixel, tap)` over the taps that fall inside the image."""
+def _over_window(
+    combiner: str,
+    site: Site,
+    x: Reader,
+    window: Window,
+    element: Callable[[Shape, Shape], Expr],
+    padding: Callable[[Shape], Expr] | None = None,
+) -> Expr:
+    """Combines `element(pixel, tap)` over the taps that fall inside the image, and `padding(tap)` over the others."""
 
     def body(tap: Shape) -> Expr:
         position = [axis.source(*pair) for axis, *pair in zip(window, site.index[1:-1], tap, strict=True)]
         return scalar.guard(
             scalar.margins_within(position, x.shape[1:-1]),
             lambda: element((site.index[0], *position), tap),
-            lambda: scalar.identity(combiner, dtypes.compute_type(x.dtype)),
+            lambda: padding(tap) if padding else scalar.identity(combiner, dtypes.compute_type(site.type.dtype)),
         )
 
     return scalar.reduce(combiner, [axis.size for axis in window], body)
 
 
-def _infer_conv(typing: Typing, x: TensorType, weight: TensorType, *, window: Window, groups: int) -> TensorType:
+def _infer_conv(
+    typing: Typing, x: TensorType, weight: TensorType, *, window: Window, groups: int, fill: int | None = None
+) -> TensorType:
     filters, channels = weight.shape[0], weight.shape[-1]
     if groups < 1:
         raise Error(f"a convolution cannot have {groups} groups")
     typing.equal(filters % groups, 0, f"{{}} filters do not divide into {groups} groups", filters)
     expected = channels * groups
     typing.equal(x.shape[-1], expected, "the input has {} channels, but the weights need {}", x.shape[-1], expected)
-    return TensorType(common_dtype("conv", [x, weight], dtypes.FLOATS), (*_windowed_shape(typing, x, window), filters))
+    dtype = common_dtype("conv", [x, weight], dtypes.FLOATS) if fill is None else _widened_type(x, weight)
+    return TensorType(dtype, (*_windowed_shape(typing, x, window), filters))
 
 
-def _define_conv(site: Site, x: Reader, weight: Reader, *, window: Window, groups: int) -> Expr:
+def _define_conv(site: Site, x: Reader, weight: Reader, *, window: Window, groups: int, fill: int = 0) -> Expr:
     output_channel, channels = site.index[-1], weight.shape[-1]
     first = output_channel // (weight.shape[0] // groups) * channels if groups > 1 else 0
 
     def dot(pixel: Shape, tap: Shape) -> Expr:
-        return scalar.reduce("add", [channels], lambda c: x[*pixel, first + c[0]] * weight[output_channel, *tap, *c])
+        return over_channels(tap, lambda channel: x[*pixel, first + channel])
 
-    return _over_window("add", site, x, window, dot)
+    def over_channels(tap: Shape, element: Callable[[Dim], Expr]) -> Expr:
+        return scalar.reduce("add", [channels], lambda c: _term(site, element(*c), weight[output_channel, *tap, *c]))
+
+    padding = partial(over_channels, element=lambda _: scalar.Const(x.dtype, fill))
+    return _over_window("add", site, x, window, dot, padding if fill else None)
 
 
 CONV = Primitive("conv", Kind.ANCHOR, _infer_conv, _define_conv)

@@ -2,6 +2,8 @@
 
 An `unpack` node shows them in their original shape. Convolution and matmul therefore keep one
 definition, while their templates read the panels directly.
+
+Two or four int8 weights that follow one another along the depth may be stored as one int16 or int32.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relaxvm import dtypes
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node
@@ -26,15 +29,28 @@ class Packing(NamedTuple):
     width: int  # of a panel
     winograd: Winograd = ()  # the depth is then [point down, point across, phase down, phase across, channel]
     across_groups: bool = False  # a panel holds neighbouring filters, whatever their groups
+    word: int = 1  # int8 weights in a stored element, which are never transformed
+    run: int = 0  # with words, each so many weights along the depth are padded to whole words
 
 
 def pack(weights: np.ndarray, column_axis: int, groups: int, packing: Packing) -> np.ndarray:
-    if packing.winograd:
+    if packing.winograd and not packing.run:
         weights = _at_points(weights, *packing.winograd)
     columns = weights.shape[column_axis] // groups
     by_column = np.moveaxis(weights, column_axis, 0).reshape(groups, columns, -1)
+    if packing.run:
+        runs = np.pad(by_column.reshape(-1, packing.run), [(0, 0), (0, -packing.run % packing.word)])
+        by_column = np.ascontiguousarray(runs).view(f"<i{packing.word}").reshape(groups, columns, -1)
     padded = np.pad(by_column, [(0, 0), (0, -columns % packing.width), (0, 0)])
     return np.ascontiguousarray(padded.reshape(groups, -1, packing.width, padded.shape[-1]).swapaxes(2, 3))
+
+
+def unpack_words(packed: np.ndarray, *, shape: Shape, column_axis: int, run: int, **_: object) -> np.ndarray:
+    sizes = [*map(dims.estimate, shape)]
+    groups, columns = len(packed), sizes.pop(column_axis)
+    by_column = packed.swapaxes(2, 3).reshape(groups, -1, packed.shape[2])[:, : columns // groups]
+    runs = np.ascontiguousarray(by_column).view(np.int8).reshape(-1, run + -run % packed.itemsize)
+    return np.moveaxis(runs[:, :run].reshape(columns, *sizes), 0, column_axis)
 
 
 def _at_points(weights: np.ndarray, down: Interpolation, across: Interpolation) -> np.ndarray:
@@ -53,7 +69,7 @@ def _tap_from_points(axis: Interpolation, tap: Dim, point: Callable[[int], Expr]
     return value
 
 
-def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int, winograd: Winograd) -> Expr:
+def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int, winograd: Winograd, run: int) -> Expr:
     groups, _, _, width = packed.shape
     group, column = dims.unflatten(site.index[column_axis], [groups, shape[column_axis] // groups])
     index, sizes = ([item for axis, item in enumerate(items) if axis != column_axis] for items in (site.index, shape))
@@ -61,6 +77,13 @@ def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int
     def stored(index: Shape, sizes: Shape) -> Expr:
         return packed[group, column // width, dims.flatten(index, sizes), column % width]
 
+    if run:
+        word, (segment, position) = (
+            dtypes.ITEM_SIZE[packed.dtype],
+            dims.unflatten(dims.flatten(index, sizes), (dims.product(sizes) // run, run)),
+        )
+        whole = scalar.cast(stored((segment, position // word), (dims.product(sizes) // run, -(-run // word))), "int32")
+        return scalar.cast(scalar.apply("shift_right", whole, scalar.index_value(position % word * 8, "int32")), "int8")
     if not winograd:
         return stored(tuple(index), tuple(sizes))
     (down, across), (y, x, channel) = winograd, index
@@ -74,7 +97,10 @@ def _define_unpack(site: Site, packed: Reader, *, shape: Shape, column_axis: int
 
 
 UNPACK = Primitive(
-    "unpack", Kind.MOVEMENT, lambda typing, packed, *, shape, **_: TensorType(packed.dtype, shape), _define_unpack
+    "unpack",
+    Kind.MOVEMENT,
+    lambda typing, packed, *, shape, run, **_: TensorType("int8" if run else packed.dtype, shape),
+    _define_unpack,
 )
 
 

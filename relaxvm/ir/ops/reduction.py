@@ -43,9 +43,9 @@ def _define_reduce(site: Site, x: Reader, *, method: str, axes: tuple[int, ...])
 
 
 def _fold_reduce(x: np.ndarray, *, method: str, axes: tuple[int, ...]) -> Any:
-    # Exporters count elements as the product of a shape.
-    is_exact = method == "prod" and x.dtype.name not in dtypes.FLOATS
-    return x.prod(axes, keepdims=True, dtype=x.dtype) if is_exact else None
+    # Exporters count elements as the product of a shape, and a zero point needs the sums of weights.
+    is_exact = method in ("prod", "sum") and x.dtype.name not in dtypes.FLOATS
+    return getattr(x, method)(axes, keepdims=True, dtype=x.dtype) if is_exact else None
 
 
 # Reduced axes stay, with size 1, so that layouts pass through unchanged.

@@ -9,7 +9,7 @@ from relaxvm.codegen.cuda.builder import lanes_for
 from relaxvm.codegen.cuda.templates import attention, columns, elementwise, product, rows, tiles
 from relaxvm.codegen.settings import Settings, forced
 from relaxvm.codegen.workload import Workload
-from relaxvm.ir import ops
+from relaxvm.ir import dims, ops
 from relaxvm.ir.graph import Node
 
 _SIDES = (16, 32, 64, 128)  # that may be forced
@@ -45,7 +45,9 @@ def choose_packing(node: Node) -> ops.Packing:
     """Panels as wide as what neighbouring threads, or one thread's lanes, read together."""
     if node.op is ops.CONV and not product.suits_conv(node):
         return ops.Packing(lanes_for(node.output.dtype), across_groups=ops.is_depthwise(node))
-    return ops.Packing(_tile(node, Settings(node)).columns)
+    packing, weights = ops.Packing(_tile(node, Settings(node)).columns), node.inputs[1]
+    depth = dims.estimate(weights.shape[0] if node.op is ops.MATMUL else dims.product(weights.shape[1:]))
+    return packing._replace(word=4, run=depth) if ops.is_widening(node) else packing
 
 
 def _tile(node: Node, settings: Settings) -> tiles.Tile:

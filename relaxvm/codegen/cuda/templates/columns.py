@@ -47,9 +47,11 @@ def suits_matmul(node: Node) -> bool:
 def matmul(k: GpuBuilder, workload: Workload) -> None:
     assert workload.anchor is not None
     left, right = matmul_operands(workload.anchor.output.shape, *map(workload.operand, workload.anchor.inputs))
+    dtype = dtypes.compute_type(workload.anchor.output.dtype)
 
     def term(index: Shape, step: Dim) -> Expr:
-        return left(index[:-2], index[-2], step) * right(index[:-2], step, index[-1])
+        factors = left(index[:-2], index[-2], step), right(index[:-2], step, index[-1])
+        return scalar.cast(factors[0], dtype) * scalar.cast(factors[1], dtype)
 
     _emit(k, workload, "add", workload.anchor.inputs[0].shape[-1], term, lambda total: total)
 

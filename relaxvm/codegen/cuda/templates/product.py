@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from relaxvm import dtypes
 from relaxvm.codegen.cuda.builder import THREADS, GpuBuilder
 from relaxvm.codegen.cuda.templates.tiles import Sums, Tile
+from relaxvm.codegen.tir import Load
+from relaxvm.codegen.words import Words
 from relaxvm.codegen.workload import Workload
 from relaxvm.ir import dims, ops, scalar
-from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Node
 from relaxvm.ir.ops.linear import matmul_operands
-from relaxvm.ir.scalar import Const, Expr
+from relaxvm.ir.scalar import Const, Expr, Guard
 
 _LEAST_FILTERS = 8  # in a group; with fewer, a tile is mostly padding
 
@@ -66,12 +70,42 @@ def conv(k: GpuBuilder, workload: Workload, tile: Tile) -> None:
         source = [axis.source(*pair) for axis, *pair in zip(node.attrs["window"], pixel, taps, strict=True)]
         element = partial(x.element, (image, *source, group * weight.shape[-1] + channel))
         margins = scalar.margins_within(source, x.shape[1:-1])
-        return scalar.guard(margins, element, partial(Const, dtypes.compute_type(x.dtype), 0))
+        return scalar.guard(margins, element, partial(Const, dtypes.compute_type(x.dtype), node.attrs.get("fill", 0)))
 
     def read_weight(group: Dim, step: Dim, column: Dim) -> Expr:
         return weight[group * filters + column, *dims.unflatten(step, weight.shape[1:])]
 
     _emit(k, workload, tile, dims.product(weight.shape[1:]), read_image, read_weight, locate)
+
+
+def _in_words(workload: Workload, words: Words, depth: Dim, left: Operand, right: Operand) -> tuple[Operand, Operand]:
+    assert workload.anchor is not None
+    panels = workload.panels(workload.anchor.inputs[1])
+
+    def left_word(batch: Dim, row: Dim, step: Dim) -> Expr:
+        byte = Symbol("byte", words.size)
+        whole = _as_word(left(batch, row, step * words.size + byte), byte) if depth % words.size == 0 else None
+        return whole or words.joined(partial(left, batch, row), step, depth)
+
+    def right_word(batch: Dim, step: Dim, column: Dim) -> Expr:
+        if panels is None or panels.buffer.dtype != "int32":
+            return words.joined(lambda position: right(batch, position, column), step, depth)
+        width = panels.shape[-1]
+        return panels.buffer[panels.start(batch, column // width).offset + step * width + column % width]
+
+    return left_word, right_word
+
+
+def _as_word(element: Expr, byte: Symbol) -> Expr | None:
+    """All four values of `byte` in one load, if they are adjacent and aligned, and inside the image together."""
+    if isinstance(element, Const):
+        return Const("int32", int(np.full(4, element.value, element.dtype).view(np.int32)[0]))
+    if isinstance(element, Guard) and byte not in dims.symbols_of(element.margins):
+        inside, outside = _as_word(element.inside, byte), _as_word(element.outside, byte)
+        return Guard("int32", element.margins, inside, outside) if inside and outside else None
+    if isinstance(element, Load) and element.stride(byte) == 1 and (element.offset - byte) % 4 == 0:
+        return element.buffer[element.offset - byte].viewed("int32")
+    return None
 
 
 def _emit(
@@ -85,10 +119,13 @@ def _emit(
 ) -> None:
     assert workload.anchor is not None
     dtype, (batches, rows, columns) = workload.anchor.output.dtype, sizes(workload.anchor)
+    words = Words(workload.anchor.inputs[0].dtype, 4 if ops.is_widening(workload.anchor) else 1)
+    if words.size > 1:
+        left, right, depth = *_in_words(workload, words, depth, left, right), words.steps(depth)
     grid = batches, dims.ceildiv(rows, tile.rows), dims.ceildiv(columns, tile.columns)
     with k.launch(grid, THREADS) as ((batch, down, across), thread):
         top, first = down * tile.rows, across * tile.columns
-        sums = Sums(k, dtype, tile, thread)
+        sums = Sums(k, dtype, tile, thread, words.multiply)
         sums.accumulate(
             lambda row, step: left(batch, top + row, step),
             lambda step, column: right(batch, step, first + column),

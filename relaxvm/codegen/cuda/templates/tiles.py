@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 def choose_tile(dtype: str, batches: Dim, rows: Dim, columns: Dim) -> Tile:
     """The largest that wastes little, and still gives every processor a block."""
-    largest = 128 if dtype in ("float16", "float32") else 64
+    largest = 128 if dtype in ("float16", "float32", "int32") else 64
     sides = [power_of_two_above(size, largest, least=SIDE) for size in (rows, columns)]
     while max(sides) > 2 * SIDE:
         if dims.estimate(batches * dims.ceildiv(rows, sides[0]) * dims.ceildiv(columns, sides[1])) >= PROCESSORS:
@@ -45,7 +45,8 @@ def choose_tile(dtype: str, batches: Dim, rows: Dim, columns: Dim) -> Tile:
 class Sums:
     """One thread's part of a tile: a few rows, each of a few vectors. A row's threads are neighbours in a warp."""
 
-    def __init__(self, k: GpuBuilder, dtype: str, tile: Tile, thread: Symbol) -> None:
+    def __init__(self, k: GpuBuilder, dtype: str, tile: Tile, thread: Symbol, multiply: str = "fma") -> None:
+        self.multiply = multiply
         self.k, self.dtype, self.tile, self.thread = k, dtypes.compute_type(dtype), tile, thread
         self.lane = Lane(min(tile.columns // SIDE, _VECTOR))
         run, width = min(tile.rows // SIDE, _VECTOR), self.lane.width
@@ -69,7 +70,7 @@ class Sums:
                     for row, totals in zip(self.rows, self.totals, strict=True):
                         factor = k.var("left", sides[0].at(row, step))
                         for vector, total in zip(vectors, totals, strict=True):
-                            k.assign(total, scalar.apply("fma", factor, vector, total))
+                            k.assign(total, scalar.apply(self.multiply, factor, vector, total))
             k.barrier()
             for element in fetched:
                 k.assign(*element)

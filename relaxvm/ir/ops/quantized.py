@@ -1,0 +1,74 @@
+"""Conversions between floats and the integers that stand for them: `real = (integer - zero_point) * scale`."""
+
+from __future__ import annotations
+
+from relaxvm import dtypes
+from relaxvm.errors import Error, format_shape
+from relaxvm.ir import scalar
+from relaxvm.ir.builder import emit
+from relaxvm.ir.graph import Value
+from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
+from relaxvm.ir.scalar import Const, Expr, Op, Reader
+from relaxvm.ir.types import TensorType
+
+_NARROW, _REAL = (*dtypes.BYTES, "int16", "uint16"), ("float16", "float32")
+
+
+def _check_parameters(typing: Typing, x: TensorType, *parameters: TensorType) -> None:
+    for item in parameters:
+        if item.rank > x.rank:
+            raise Error(f"a scale or a zero point of shape {format_shape(item.shape)} does not fit {x}")
+        for size, full in zip(item.shape[::-1], x.shape[::-1], strict=False):
+            typing.broadcasts(size, full, "a scale or a zero point of shape {} does not fit {}", item.shape, x.shape)
+
+
+def _elements(site: Site, *operands: Reader) -> list[Expr]:
+    return [operand.broadcast(site.index, site.type.shape) for operand in operands]
+
+
+def _converted(value: Expr, dtype: str) -> Expr:
+    return Const(dtype, value.value) if isinstance(value, Const) else scalar.cast(value, dtype)
+
+
+def _is(value: Expr, number: int) -> bool:
+    return isinstance(value, Const) and value.value == number
+
+
+def _infer_quantize(typing: Typing, x: TensorType, scale: TensorType, zero_point: TensorType) -> TensorType:
+    common_dtype("quantization", [x, scale], _REAL)
+    _check_parameters(typing, x, scale, zero_point)
+    return TensorType(common_dtype("quantization", [zero_point], _NARROW), x.shape)
+
+
+def _define_quantize(site: Site, *operands: Reader) -> Expr:
+    """Ties go to the even number before the zero point is added. NaN becomes the least integer."""
+    x, scale, zero_point = _elements(site, *operands)
+    ratio = x if _is(scale, 1) else scalar.cast(scalar.cast(x / scale, operands[0].dtype), "float32")
+    low, high = (limit - _converted(zero_point, "float32") for limit in dtypes.limits(site.type.dtype))
+    above = scalar.where(low < ratio, ratio, low)
+    nearest = Op("int32", "nearest", (scalar.where(above < high, above, high),))
+    return scalar.cast(nearest + _converted(zero_point, "int32"), site.type.dtype)
+
+
+def _infer_dequantize(typing: Typing, x: TensorType, scale: TensorType, zero_point: TensorType) -> TensorType:
+    common_dtype("dequantization", [x, zero_point], (*_NARROW, "int32"))
+    _check_parameters(typing, x, scale, zero_point)
+    return TensorType(common_dtype("a scale", [scale], _REAL), x.shape)
+
+
+def _define_dequantize(site: Site, *operands: Reader) -> Expr:
+    x, scale, zero_point = _elements(site, *operands)
+    centred = scalar.cast(x, "int32") - _converted(zero_point, "int32")
+    return scalar.cast(centred, "float32") * scale
+
+
+QUANTIZE = Primitive("quantize", Kind.ELEMENTWISE, _infer_quantize, _define_quantize)
+DEQUANTIZE = Primitive("dequantize", Kind.ELEMENTWISE, _infer_dequantize, _define_dequantize)
+
+
+def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
+    return emit(QUANTIZE, x, scale, zero_point)
+
+
+def dequantize(x: Value, scale: Value, zero_point: Value) -> Value:
+    return emit(DEQUANTIZE, x, scale, zero_point)

@@ -1,0 +1,1 @@
+"""Post-training quantization of ONNX models to 8 bits."""
