@@ -14,6 +14,7 @@ _INDEXING_ONLY = (ops.TRANSPOSE, ops.RESHAPE, ops.SLICE, ops.UNPACK, ops.PLACE) 
 
 def name_of(nodes: Sequence[Node]) -> str:
     shown = [node for node in nodes if node.op not in _INDEXING_ONLY] or nodes
+    shown = [*(node for node in shown[:-1] if node.op not in (ops.QUANTIZE, ops.DEQUANTIZE)), shown[-1]]
     anchor = next((number for number, node in enumerate(shown) if node.op.kind is Kind.ANCHOR), 0)
     first = max(min(anchor - 2, len(shown) - _MAX_PARTS), 0)
     return joined([_label(node) for node in shown[first:]])

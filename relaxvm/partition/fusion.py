@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 from dataclasses import dataclass, field
 
+from relaxvm import dtypes
 from relaxvm.errors import Source
 from relaxvm.ir import ops
 from relaxvm.ir.axes import channels_first
@@ -94,9 +95,14 @@ class _Fusion:
             if node in self.access or not (is_elementwise or node.op is ops.PLACE or _can_store_through(anchor, node)):
                 break
             members.append(node)
-            if not waiting:
+            if not waiting and not self._is_left_to_reader(node):
                 best = len(members)
         return members[:best]
+
+    def _is_left_to_reader(self, node: Node) -> bool:
+        """So that what lies between the two kernels is 8-bit."""
+        is_widening = node.op is ops.DEQUANTIZE and node.inputs[0].dtype in dtypes.BYTES
+        return is_widening and all(user and user.op.kind is not Kind.VM for user in self.users[node.output])
 
     def _access_to_join(self, node: Node) -> _Access | None:
         users = self.users[node.output]

@@ -43,6 +43,17 @@ def quantized_reads(graph: Graph, layers: Sequence[Layer]) -> set[tuple[int, str
     }
 
 
+def _rounded(weights: np.ndarray) -> np.ndarray:
+    """Neighbouring pixels are alike, so the errors over one window add up. The taps nearest to a tie are rounded the
+    other way until they cancel."""
+    taps = weights.reshape(*weights.shape[:2], -1)
+    nearest = np.rint(taps)
+    surplus = np.rint((nearest - taps).sum(-1, keepdims=True))
+    ranks = (np.sign(surplus) * (taps - nearest)).argsort(-1).argsort(-1)
+    balanced = nearest - np.sign(surplus) * (ranks < np.abs(surplus))
+    return np.asarray(balanced.clip(-_LARGEST_WEIGHT, _LARGEST_WEIGHT).reshape(weights.shape), np.int8)
+
+
 class Writer:
     """Adds constants to the graph, and leaves its nodes as they are."""
 
@@ -101,7 +112,7 @@ class Writer:
             # A channel whose weights are next to nothing would have a bias that does not fit.
             scales = np.maximum(scales, np.abs(bias, dtype=np.float64) / input_scale / _LARGEST_BIAS)
         scales = np.where(scales * input_scale > 1e-35, scales, np.maximum(scales, 1)).astype(np.float32)
-        integers = np.moveaxis(np.rint(by_channel / scales), -1, layer.axis).astype(np.int8)
+        integers = _rounded(np.moveaxis(by_channel / scales, -1, layer.axis))
         yield self._dequantized(node, 1, integers, scales, layer.axis)
         if bias is not None and bias.shape == scales.shape:
             yield self._dequantized(

@@ -15,7 +15,9 @@ import numpy as np
 from relaxvm.dtypes import BYTES
 from relaxvm.errors import Source
 from relaxvm.ir import aliases, dims, ops, zero_points
+from relaxvm.ir.axes import replaced
 from relaxvm.ir.builder import adopt, attributed_to, constant, emit
+from relaxvm.ir.dims import Shape
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.patterns import scalar_constant
 from relaxvm.ir.zero_points import flipped
@@ -86,6 +88,11 @@ def _sink(node: Node, uses: Uses) -> Value | None:
     if node.op is ops.TRANSPOSE:
         full = (ops.unsqueeze(item, range(x.rank - item.rank)) if item.rank else item for item in parameters)
         parameters = [ops.transpose(item, node.attrs["perm"]) if item.rank else item for item in full]
+    elif node.op is ops.RESHAPE and not _parameters(befores[0]):
+        shapes = [_reshaped(item, x.shape, node.output.shape) for item in parameters]
+        if None in shapes:
+            return None
+        parameters = [ops.reshape(item, shape or ()) for item, shape in zip(parameters, shapes, strict=True)]
     elif len({(_parameters(before), before.inputs[0].dtype) for before in befores}) == 1 and _parameters(befores[0]):
         parameters = [ops.reshape(item, ()) for item in parameters]
     else:
@@ -95,6 +102,19 @@ def _sink(node: Node, uses: Uses) -> Value | None:
     own = node.sources if moved.data is not None else ()
     with attributed_to(*merge_sources(*(_sole_sources(before.output, uses) for before in befores), own)):
         return ops.dequantize(moved, *parameters)
+
+
+def _reshaped(parameter: Value, old: Shape, new: Shape) -> Shape | None:
+    """The shape for a parameter after its tensor is reshaped, if it varies along one axis, and that stays whole."""
+    if parameter.tensor.size == 1:
+        return ()
+    (axis, *others), size = (
+        (at for at, size in enumerate(parameter.shape, -parameter.rank) if size != 1),
+        parameter.tensor.size,
+    )
+    fitting = (at for at in range(len(new)) if (new[at], dims.product(new[:at])) == (size, dims.product(old[:axis])))
+    place = next(fitting, None)
+    return None if others or place is None else replaced((1,) * len(new), place, size)
 
 
 def _hoist(node: Node, uses: Uses) -> Value | None:
@@ -140,7 +160,7 @@ def _multiply_bytes(node: Node, uses: Uses) -> Value | None:
         return None
     if dims.lower(depth) > _DEEPEST and not _stays_small(weights, weight_zero, weight_axes):
         return None
-    with attributed_to(*merge_sources(*(_sole_sources(value, uses) for value in node.inputs), node.sources)):
+    with attributed_to(*merge_sources(node.sources, *(_sole_sources(value, uses) for value in node.inputs))):
         if node.op is ops.CONV:
             total, offset = zero_points.conv(x, weights, x_zero, weight_zero, **node.attrs)
             x_scale, weight_scale = ops.reshape(x_scale, ()), ops.reshape(weight_scale, [weight_scale.tensor.size])
