@@ -100,6 +100,7 @@ def onnx_runtime(model, *args):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or its 8-bit products saturate on AVX2
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     return session.run(None, {info.name: arg for info, arg in zip(session.get_inputs(), args, strict=True)})

@@ -45,6 +45,18 @@ def test_minilm_serves_any_batch_and_length(tmp_path):
         vm.run(models.tokens(1, 2) | {"input_ids": np.int64([[5, 30600]])})
 
 
+def test_quantized_minilm_is_as_near_to_float_as_in_onnx_runtime(tmp_path):
+    try:
+        exact, quantized = models.MODELS["minilm"](), models.quantized_minilm()
+    except models.Offline as error:
+        pytest.skip(str(error))
+    vm = relaxvm.VirtualMachine(saved_and_loaded(quantized, tmp_path), threads=2)
+    for batch, length in [(1, 9), (3, 40)]:
+        inputs = models.tokens(batch, length)
+        (right,), (theirs,) = (onnx_runtime(model, *inputs.values()) for model in (exact, quantized))
+        assert relative_error(vm.run(inputs)[0], right) < 1.1 * relative_error(theirs, right)
+
+
 def test_the_demo_runs_to_its_end():
     result = in_a_new_process("-m", "examples.demo")
     assert (result.returncode, "threads: relaxvm" in result.stdout) == (0, True), result.stderr

@@ -73,8 +73,13 @@ class Verification:
             f"Checked {checked} of {len(self.calls)} calls. The outputs' relative error is {self.output_error:.1e}."
         ]
         if culprit is None:
-            drifts = self.output_error > _LARGE_DRIFT
+            drifts = self.output_error > _LARGE_DRIFT and bool(self.calls)
             lines.append("No call is at fault" + (": the error is rounding that grows on the way." if drifts else "."))
+            if drifts:
+                worst = max(self.calls, key=lambda call: call.own_error or 0)
+                lines.append(
+                    f"The largest error of its own, {worst.own_error or 0:.1e}, is in call {worst.number}, {worst}."
+                )
         else:
             lines.append(f"Culprit: call {culprit.number}, {culprit}.")
             if culprit.is_faulty:

@@ -152,10 +152,10 @@ def _multiply_bytes(node: Node, uses: Uses) -> Value | None:
     (x, x_scale, x_zero), (weights, weight_scale, weight_zero) = left.inputs, right.inputs
     if not {x.dtype, weights.dtype} <= {*BYTES}:
         return None
-    if node.op is ops.CONV:
-        x_axes, weight_axes, depth = [], [0], dims.product(weights.shape[1:])
-    else:
-        x_axes, weight_axes, depth = [*range(x.rank - 1)], [*range(weights.rank - 2), weights.rank - 1], x.shape[-1]
+    x_axes, weight_axes = list[int](), [0]
+    if node.op is ops.MATMUL:
+        x_axes, weight_axes = [*range(x.rank - 1)], [*range(weights.rank - 2), weights.rank - 1]
+    depth = dims.product(size for axis, size in enumerate(weights.shape) if axis not in weight_axes)
     if not (_is_along(left.inputs[1:], x_axes, x.rank) and _is_along(right.inputs[1:], weight_axes, weights.rank)):
         return None
     if dims.lower(depth) > _DEEPEST and not _stays_small(weights, weight_zero, weight_axes):

@@ -19,10 +19,21 @@ from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.tir import Lane
 from relaxvm.tuner import bench, in_place, schedule, worker
 from relaxvm.tuner.bench import Answer, Request
+from relaxvm.tuner.tune import sweep_for
 from relaxvm.vm.notes import Notes
 from relaxvm.vm.report import Duration
 from tests.networks import mobilenet_block
-from tests.support import assert_close, checked, in_a_new_process, module_of, naive, normal, onnx_model, run
+from tests.support import (
+    assert_close,
+    both_devices,
+    checked,
+    in_a_new_process,
+    module_of,
+    naive,
+    normal,
+    onnx_model,
+    run,
+)
 
 RELEASED = Path(__file__).parents[1] / "vm" / "released"
 TEXT = "(float[n, 24] x) => (y) { a = MatMul(x, w)  b = Relu(a)  c = MatMul(b, w)  d = Relu(c)  y = MatMul(d, v) }"
@@ -252,10 +263,7 @@ def test_the_worker_outlives_candidates_that_are_wrong_crash_or_hang():
         "timed out": hang,
         "": lambda k, x, out, lane: k.assign(out[lane], abs(x[lane])),
     }
-    right, sweep = (
-        built(candidates[""]),
-        relaxvm.compile(module_of(lambda x: ir.reduce_sum(x, 1), ("float32", ("n", bench.ROW)))),
-    )
+    right, sweep = built(candidates[""]), sweep_for(parse_target("llvm"))
     process = worker.Worker()
     try:
         for failure, emit in [*candidates.items(), ("wrong", lambda k, x, out, lane: k.assign(out[0], abs(x[0])))]:
@@ -298,6 +306,22 @@ def test_every_candidate_of_real_tasks_is_right(target, monkeypatch, tmp_path):
     database.append(tmp_path / "db", last)
     executable = quietly(relaxvm.compile, module, target, tuning=tmp_path / "db")
     assert_close(run(executable, x), run(naive(module), x), atol=1e-4)
+
+
+@both_devices
+def test_every_candidate_of_an_integer_task_is_exact(target, monkeypatch, tmp_path):
+    def enough(summary):
+        if summary.tasks[0].trials >= (10 if target == "llvm" else 3):
+            raise StopIteration
+
+    monkeypatch.setattr(worker.Worker, "measure", lambda _, request, __: bench.measure(request._replace(rounds=1)))
+    text = "(uint8[1, 6, 9, 9] x) => (y) { y = ConvInteger<pads=[1, 1, 1, 1]>(x, w, zero) }"
+    model = onnx_model(text, w=(normal(24, 6, 3, 3) * 50).astype(np.int8), zero=np.uint8(9))
+    with pytest.raises(StopIteration):
+        relaxvm.tune(model, target, database=tmp_path / "db", budget=1000, progress=enough)
+    records = database.read(tmp_path / "db")
+    assert {record.outcome for record in records} <= {"default", "measured", "won", "lost"}
+    assert target == "cuda" or {record.config[0]["template"] for record in records} == {"conv", "winograd"}
 
 
 def test_the_commands(tmp_path):

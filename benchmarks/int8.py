@@ -1,0 +1,80 @@
+"""Prints the speed of 8-bit models beside ONNX Runtime's, which runs them as its own quantizer writes them."""
+
+import argparse
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnxruntime import quantization
+
+import relaxvm
+from benchmarks import models
+from benchmarks.compare import OURS, YARDSTICK, compare, pair
+from benchmarks.engines import relative_error
+from benchmarks.tables import print_heading, print_row
+
+OWN, FLOAT = "On our own file", "Our float32"
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self) -> None:
+        self.rest = ({"data": image[None]} for image in models.images(8)["data"])
+
+    def get_next(self):
+        return next(self.rest, None)
+
+
+def quantized_by_onnx_runtime(model: Path, folder: Path) -> Path:
+    """QDQ, with uint8 activations and int8 weights for each channel."""
+    folded, path = folder / "folded.onnx", folder / "theirs.onnx"
+    quantization.quant_pre_process(model, folded, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        folded, path, Samples(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
+    return path
+
+
+def saved(model: Path | onnx.ModelProto, path: Path) -> Path:
+    relaxvm.compile(model).save(path)
+    return path
+
+
+def main(folder: Path) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.int8", description=__doc__)
+    parser.add_argument("models", nargs="*", default=["resnet18", "resnet50", "mobilenetv2", "minilm"])
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=12)
+    options, quality = parser.parse_args(), []
+    logging.disable(logging.WARNING)
+    print_heading("Model", "Threads", f"{OURS} (ms)", f"{YARDSTICK} (ms)", "Speed-up", f"{OWN} (ms)", f"{FLOAT} (ms)")
+    for name in options.models:
+        model, is_text = models.MODELS[name](), name == "minilm"
+        inputs = models.tokens() if is_text else models.images()
+        theirs = models.quantized_minilm() if is_text else quantized_by_onnx_runtime(model, folder)
+        entrants = {
+            **pair(saved(theirs, folder / "theirs.rvm"), theirs),
+            FLOAT: ("relaxvm", saved(model, folder / "float.rvm")),
+        }
+        if not is_text:
+            entrants[OWN] = "relaxvm", saved(relaxvm.quantize(model, Samples().rest), folder / "own.rvm")
+        for threads in options.threads:
+            row = compare(entrants, inputs, threads, options.rounds)
+            ours, yardstick, *others = (
+                f"{row[label].seconds * 1e3:.2f}" if label in row else "" for label in (OURS, YARDSTICK, OWN, FLOAT)
+            )
+            print_row(name, threads, ours, yardstick, f"{row[YARDSTICK].seconds / row[OURS].seconds:.2f}x", *others)
+        right, result = (onnxruntime.InferenceSession(path).run(None, inputs)[0] for path in (model, theirs))
+        results = relaxvm.VirtualMachine(relaxvm.load(folder / "theirs.rvm")).run(inputs)[0], result
+        share = np.divide(*(path.stat().st_size for path in (folder / "theirs.rvm", model)))
+        quality.append((name, f"{share:.0%}", *(f"{relative_error(item, right):.3f}" for item in results)))
+    print_heading("Model", "Size, of the float model's", "Error against float", f"{YARDSTICK}'s")
+    for cells in quality:
+        print_row(*cells)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))

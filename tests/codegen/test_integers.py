@@ -1,0 +1,165 @@
+"""Integer kernels against plain int32 NumPy, on extreme values, with every instruction that this machine has."""
+
+import random
+import re
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import relaxvm
+from relaxvm import pipeline
+from relaxvm.codegen.cuda.templates import tiles
+from relaxvm.codegen.target import parse_target
+from relaxvm.codegen.templates import winograd_plan
+from relaxvm.frontend import import_model
+from relaxvm.vm.notes import Notes
+from tests.codegen.test_templates import CHANNELS, CPUS, geometry, seeds
+from tests.support import NAIVE, onnx_model, run
+
+HOST = parse_target("llvm")
+TARGETS = [*CPUS, *[HOST, HOST] * bool(HOST.extension)]
+
+
+def extreme(draw, dtype, *shape, within=256):
+    """Each is the least or the greatest value, all alike, or at random."""
+    low, high = max(np.iinfo(dtype).min, -within), min(np.iinfo(dtype).max, within)
+    numbers = np.random.default_rng(draw.randrange(2**32))
+    choices = draw.choice([[low, high], [low, high], [low], [high], range(low, high + 1)])
+    return numbers.choice(choices, shape).astype(dtype)
+
+
+def zero_point(draw, dtype, *shape):
+    return np.zeros(shape, dtype) if draw.random() < 0.4 else extreme(draw, dtype, *shape)
+
+
+def check(target, draw, node, expected, may_vary=(), variable=("w", "xz", "wz"), **arrays):
+    """`x` is an input, and each of the `variable` operands may be one."""
+    inputs = {
+        name: array for name, array in arrays.items() if name == "x" or (name in variable and draw.random() < 0.2)
+    }
+
+    def declared(name, array):
+        sizes = (
+            f"d{axis}" if name == "x" and axis in may_vary and draw.random() < 0.3 else str(size)
+            for axis, size in enumerate(array.shape)
+        )
+        return f"{array.dtype}[{', '.join(sizes)}] {name}".replace("[]", "")
+
+    text = f"({', '.join(declared(*item) for item in inputs.items())}) => (y) {{ y = {node}({', '.join(arrays)}) }}"
+    module = import_model(onnx_model(text, **{name: arrays[name] for name in arrays.keys() - inputs.keys()}), {})
+    cpu = replace(draw.choice(TARGETS), l2_bytes=draw.choice([8 << 10, 64 << 10, 1 << 20]))
+    with mock.patch.object(tiles, "PROCESSORS", draw.choice([1, 4, 128])):
+        executable = pipeline.build(module, parse_target(target) if target == "cuda" else cpu)
+    (actual,) = run(executable, *inputs.values(), threads=draw.choice([1, 2, 3]))
+    np.testing.assert_array_equal(actual, expected, strict=True)
+    return module, Notes.unpack(executable._notes).kernels.values()
+
+
+def convolved(x, w, xz, wz, pads, strides, dilations, groups):
+    x = np.pad(x.astype(np.int32) - xz, [(0, 0), (0, 0), *pads])
+    w = (w.astype(np.int32).T - wz).T
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(w.shape[2:], dilations, strict=True)]
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, x.ndim))
+    windows = windows[:, :, *(slice(None, None, step) for step in (*strides, *dilations))]
+    sizes = windows.shape[2 : x.ndim]
+    windows = windows.reshape(len(x), groups, w.shape[1], np.prod(sizes), -1)
+    total = np.einsum("ngcpt,gfct->ngfp", windows, w.reshape(groups, len(w) // groups, w.shape[1], -1))
+    return total.reshape(len(x), len(w), *sizes)
+
+
+def check_conv(target, draw, x, w, xz, wz, padding, strides, dilations, groups, **options):
+    pads = [pair[side] for side in (0, 1) for pair in padding]
+    node = f"ConvInteger<pads={pads}, strides={strides}, dilations={dilations}, group={groups}>"
+    expected = convolved(x, w, xz, wz, padding, strides, dilations, groups)
+    return check(target, draw, node, expected, {0, *range(2, x.ndim)}, x=x, w=w, xz=xz, wz=wz, **options)
+
+
+@seeds(48)
+def test_convolution(seed, target):
+    draw = random.Random(seed)
+    rank, types = draw.choice([1, 2, 2, 2, 3]), draw.choices(["uint8", "int8"], k=2)
+    image, window, options = geometry(draw, rank)
+    if isinstance(options["padding"], str) or seed % 5 == 0:
+        window, options["padding"] = [1] * rank, [(0, 0)] * rank
+    channels, filters, groups = [
+        (draw.choice(CHANNELS), draw.choice(CHANNELS), draw.choice([1, 1, 2])),
+        (draw.choice([4, 16, 64]), draw.choice(CHANNELS), 1),
+        (1, draw.choice([1, 1, 2]), draw.choice(CHANNELS[1:])),
+        (*[draw.choice([2, 4, 8])] * 2, draw.choice([3, 8])),
+    ][seed % 4]
+    x = extreme(draw, types[0], draw.choice([1, 2]), channels * groups, *image)
+    w = extreme(draw, types[1], filters * groups, channels, *window, within=draw.choice([64, 65, 256, 256]))
+    zeros = zero_point(draw, types[0]), zero_point(draw, types[1], *draw.choice([(), (len(w),)]))
+    check_conv(target, draw, x, w, *zeros, groups=groups, **options)
+
+
+@seeds(36)
+def test_matmul(seed, target):
+    draw = random.Random(seed)
+    rows, depth, columns = (draw.choice([*CHANNELS, 100, 260]) for _ in range(3))
+    left, right = draw.choice([((), ()), ((3,), ()), ((2, 3), (3,)), ((), (2,))])
+    types = draw.choices(["uint8", "int8"], k=2)
+    x = extreme(draw, types[0], *left, rows, depth)
+    w = extreme(draw, types[1], *right, depth, columns, within=draw.choice([64, 65, 256]))
+    xz = zero_point(draw, types[0], *draw.choice([(), (), (*left, rows, 1)]))
+    wz = zero_point(draw, types[1], *draw.choice([(), (columns,)]))
+    expected = (x.astype(np.int32) - xz) @ (w.astype(np.int32) - wz)
+    check(target, draw, "MatMulInteger", expected, range(x.ndim), x=x, w=w, xz=xz, wz=wz)
+
+
+@seeds(2)
+def test_a_sum_beyond_int32_wraps_around(seed, target):
+    x, w = np.full((5, 70_000), 255, np.uint8), np.full((70_000, 3), [127, -128][seed], np.int8)
+    check(target, random.Random(seed), "MatMulInteger", x.astype(np.int32) @ w.astype(np.int32), x=x, w=w)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_winograd_is_exact(seed, monkeypatch):
+    draw, sides = random.Random(seed), []
+    monkeypatch.setattr(winograd_plan, "pays_off", lambda *_: True)
+    monkeypatch.setattr(
+        winograd_plan,
+        "best_side",
+        lambda node, _: sides.append([*winograd_plan.candidates(node)]) or sides[0][-(seed % 3 > 0)],
+    )
+    # With 114 channels the largest sum just fits the larger patch, and with 115 it does not.
+    channels, dtype = [114, 115][seed] if seed < 2 else draw.choice(CHANNELS), "int8" if seed % 4 == 3 else "uint8"
+    x = extreme(draw, dtype, draw.choice([1, 2]), channels, draw.randint(3, 30), draw.randint(3, 30))
+    w = extreme(draw, "int8", draw.choice([*CHANNELS, 130]), channels, 3, 3)
+    if seed < 2:
+        x[...], w[...] = 255, -128
+        monkeypatch.setattr(winograd_plan, "best_side", lambda node, _: max(winograd_plan.candidates(node)))
+    padding = [(draw.randrange(3), draw.randrange(3)) for _ in range(2)]
+    options = {"padding": padding, "strides": [1, 1], "dilations": [1, 1], "groups": 1, "variable": ()}
+    module, notes = check_conv("llvm", draw, x, w, zero_point(draw, dtype), np.int8(0), **options)
+    (patch,) = (note.config["patch"] for note in notes if note.template == "winograd")
+    assert seed >= 2 or patch == [6, 4][seed]
+    if seed % 8 == 2:  # the packed weights still mean what they did
+        packed = pipeline.build(module, HOST, only_choice=NAIVE)
+        np.testing.assert_array_equal(run(packed, x), run(pipeline.build(module, HOST, winograd=False), x))
+
+
+@pytest.mark.parametrize(
+    ("target", "largest", "instruction", "feature"),
+    [
+        ("x86_64-linux-gnu -mcpu=haswell", 127, r"vpmaddwd.*%ymm", None),
+        ("x86_64-linux-gnu -mcpu=haswell", 64, r"vpmaddubsw.*%ymm", None),
+        ("x86_64-linux-gnu -mcpu=alderlake", 127, r"vpdpbusd.*%ymm", "avxvnni"),
+        ("x86_64-linux-gnu -mcpu=x86-64-v4 -mattr=+avx512vnni", 127, r"vpdpbusd.*%zmm", "avx512vnni"),
+        ("x86_64-linux-gnu -mcpu=znver4 -mattr=-avx512vnni", 127, r"vpmaddwd.*%zmm", None),
+        ("aarch64-linux-gnu -mcpu=neoverse-n1", 127, r"sdot\s+v", "dotprod"),
+        ("aarch64-linux-gnu", 127, r"smull", None),
+    ],
+)
+def test_each_target_gets_its_own_instruction_and_only_integer_models_need_it(
+    target, largest, instruction, feature, tmp_path
+):
+    model = onnx_model("(uint8[n, 64] x) => (y) { y = MatMulInteger(x, w) }", w=np.full((64, 64), largest, np.int8))
+    executable = relaxvm.compile(model, f"llvm -mtriple={target}", dump=tmp_path)
+    assembly = "".join(path.read_text() for path in (tmp_path / "kernels").glob("*.s"))
+    assert len(re.findall(instruction, assembly)) >= 8
+    assert largest == 64 or "vpmaddubsw" not in assembly
+    plain = relaxvm.compile(onnx_model("(float[4] x) => (y) { y = Relu(x) }"), f"llvm -mtriple={target}")
+    assert {*executable._platform.features} - {*plain._platform.features} == {feature} - {None}
