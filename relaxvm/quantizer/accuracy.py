@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from relaxvm.vm import report
 Progress = Callable[[str, int], object]  # (what is being done, the samples done so far)
 
 _COLLAPSED_DECIBELS, _COLLAPSED_AGREEMENT = 6, 0.5
-_TELLING_ROWS, _CLEAR_DECIBELS = 8, 20  # close scores make the agreement low however small the noise
+_TELLING = 8  # rows, or scores in a row
+_CLEAR_DECIBELS = 20  # close scores make the agreement low however small the noise
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Comparison:
     _noise: float = 0
     _rows: int = 0
     _agreeing: int = 0
+    _common: float = 0  # the part of the signal that is the same for all of a row's many scores
 
     def add(self, ours: np.ndarray, right: np.ndarray) -> None:
         if ours.shape != right.shape:
@@ -43,6 +45,8 @@ class Comparison:
         if right.ndim == 2 and right.shape[1] > 1 and right.dtype.kind == "f":
             self._rows += len(right)
             self._agreeing += int((ours.argmax(1) == right.argmax(1)).sum())
+            if right.shape[1] >= _TELLING and np.isfinite(exact).all():
+                self._common += float(np.square(exact.mean(1)).sum() * right.shape[1])
 
     @property
     def snr(self) -> float:
@@ -58,8 +62,9 @@ class Comparison:
 
     @property
     def has_collapsed(self) -> bool:
-        disagrees = self._rows >= _TELLING_ROWS and self._agreeing < _COLLAPSED_AGREEMENT * self._rows
-        return self.snr < (_CLEAR_DECIBELS if disagrees else _COLLAPSED_DECIBELS)
+        disagrees = self._rows >= _TELLING and self._agreeing < _COLLAPSED_AGREEMENT * self._rows
+        telling = replace(self, _signal=self._signal - self._common)
+        return telling.snr < (_CLEAR_DECIBELS if disagrees else _COLLAPSED_DECIBELS)
 
     def __str__(self) -> str:
         agreement = "" if self.agreement is None else f", and {self._agreeing} of {self._rows} top-1 results agree"

@@ -177,6 +177,13 @@ def test_layers_can_stay_in_float_by_name_or_by_the_harm_they_do():
     assert re.search(r"\nb +float +\d\d\.", found.table())
 
 
+def test_a_large_mean_does_not_hide_that_the_scores_are_lost():
+    text = "(float[n, 16] x) => (y) { y = Gemm(x, w, bias) }"
+    right, lost = (onnx_model(text, w=normal(16, 10) * factor, bias=np.full(10, -50, np.float32)) for factor in (1, 0))
+    with pytest.warns(QuantizationWarning, match="HAS COLLAPSED"):
+        assert relaxvm.accuracy(right, lost, samples(1, 16)).outputs[0].snr > 20
+
+
 def test_an_old_opset_a_fixed_batch_and_external_data(tmp_path):
     model = onnx_model(TEXT.replace("[n, 16]", "[1, 16]"), 9, **WEIGHTS)
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
