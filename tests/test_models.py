@@ -11,7 +11,7 @@ from tests.support import in_a_new_process, kernel_calls, kernel_names, onnx_run
 
 @pytest.mark.parametrize(
     ("make", "calls"),
-    [(models.stem, 1), (lambda: models.resnet(18), 22), (lambda: models.resnet(50), 55), (models.mobilenet_v2, 37)],
+    [(models.stem, 1), (lambda: models.resnet(18), 23), (lambda: models.resnet(50), 56), (models.mobilenet_v2, 37)],
     ids=["stem", "resnet18", "resnet50", "mobilenetv2"],
 )
 def test_an_image_network_serves_any_batch(make, calls, tmp_path):
@@ -24,7 +24,7 @@ def test_an_image_network_serves_any_batch(make, calls, tmp_path):
     for threads in (1, 3):
         np.testing.assert_array_equal(relaxvm.VirtualMachine(executable, threads=threads).run(inputs), vm.run(inputs))
     assert len(vm.run(models.images(0))[0]) == 0
-    assert len(kernel_names(executable)) <= calls  # fewer with a small cache, where more is fused
+    assert len(kernel_names(executable)) <= calls  # how much is chained depends on the target
     named = [node.name for call in kernel_calls(executable) for node in call.nodes]
     assert sorted(named) == sorted(node.name for node in model.graph.node if node.op_type != "Flatten")
 

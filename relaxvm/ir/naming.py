@@ -9,11 +9,13 @@ from relaxvm.ir.graph import Node
 from relaxvm.ir.primitive import Kind
 
 _MAX_PARTS = 6
-_INDEXING_ONLY = (ops.TRANSPOSE, ops.RESHAPE, ops.SLICE, ops.UNPACK, ops.PLACE)  # left out if there is anything else
+_INDEXING_ONLY = (ops.TRANSPOSE, ops.RESHAPE, ops.UNPACK, ops.PLACE)  # left out if there is anything else
 
 
 def name_of(nodes: Sequence[Node]) -> str:
-    shown = [node for node in nodes if node.op not in _INDEXING_ONLY] or nodes
+    reads_projections = any(node.op is ops.ATTENTION for node in nodes)
+    hidden = (*_INDEXING_ONLY, *[ops.SLICE] * reads_projections)
+    shown = [node for node in nodes if node.op not in hidden] or nodes
     shown = [*(node for node in shown[:-1] if node.op not in (ops.QUANTIZE, ops.DEQUANTIZE)), shown[-1]]
     anchor = next((number for number, node in enumerate(shown) if node.op.kind is Kind.ANCHOR), 0)
     first = max(min(anchor - 2, len(shown) - _MAX_PARTS), 0)
