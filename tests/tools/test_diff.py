@@ -12,7 +12,7 @@ import pytest
 import relaxvm
 from relaxvm import Error, Report, VirtualMachine, ir
 from relaxvm.codegen.llvm import compiler
-from relaxvm.codegen.templates import tiling
+from relaxvm.codegen.templates import register_tile
 from relaxvm.tools import levels
 from relaxvm.vm.report import Count, Duration, join_names, split_names
 from tests import requirements
@@ -154,7 +154,7 @@ def test_executables_are_judged_round_by_round_so_a_swinging_machine_cancels_out
 
 
 def with_another_tir(monkeypatch):
-    monkeypatch.setattr(tiling, "even_block", lambda total, at_most, multiple: multiple)
+    monkeypatch.setattr(register_tile, "_FMAS_PER_ITERATION", 1)
     return relaxvm.compile(network())
 
 
@@ -172,7 +172,7 @@ def with_other_machine_code(monkeypatch):
             lambda _: relaxvm.compile(network(), configs={"b": {"vectors": 1}}),
             r"\n\+template=matmul,.*vectors=1",
         ),
-        ("TIR", with_another_tir, r"\n\+ +for \w+ in parallel\("),
+        ("TIR", with_another_tir, r"\n\+ +for step\w* in "),
         ("machine code", with_other_machine_code, r"\n\+\w+"),
     ],
 )

@@ -134,7 +134,7 @@ def test_a_winner_that_is_slower_inside_the_model_is_withdrawn(monkeypatch, tmp_
         return report
 
     real_profile, real_ratios = relaxvm.VirtualMachine.profile, in_place.ratios_by_node
-    made_up_times(monkeypatch, three_rows_are_best, trials=6)
+    made_up_times(monkeypatch, three_rows_are_best)
     monkeypatch.setattr(in_place, "ratios_by_node", real_ratios)
     monkeypatch.setattr(relaxvm.VirtualMachine, "profile", profile)
     summary = relaxvm.tune(MODEL, database=tmp_path / "db", budget=1000, threads=2, shapes={"x": X.shape})
