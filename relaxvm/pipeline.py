@@ -118,6 +118,9 @@ class Recipe:
             *[("chain", partial(join_chains, stages_to_chain=partial(stages_to_chain, target=target)))] * chains,
         ]
 
+    def build(self, module: Module, **options: Any) -> Executable:
+        return build(module, self.target, winograd=self.winograd, half=self.half, backends=self.backends, **options)
+
     def lowered(self, module: Module) -> Module:
         return _after(self.graph_passes([]) + self.kernel_passes(), module)
 
@@ -155,10 +158,9 @@ def compile(
     tuned = None if tuning is None else Tuning(tuning, machine.description, count, winograd)
     if progress:
         progress("import", 0, 1)
-    options: dict[str, Any] = {"winograd": winograd, "half": recipe.half, "backends": recipe.backends, "tuning": tuned}
-    attempt = partial(build, recipe.module_of(model, shapes), machine, configs=configs, dump=dump, progress=progress)
-    executable = attempt(**options)
-    return attempt(**options) if tuned and tuned.drop_unhonoured() else executable
+    attempt = partial(recipe.build, recipe.module_of(model, shapes), tuning=tuned, configs=configs, dump=dump)
+    executable = attempt(progress=progress)
+    return attempt(progress=progress) if tuned and tuned.drop_unhonoured() else executable
 
 
 def _backend_names(offload: Any) -> list[str]:

@@ -31,14 +31,17 @@ def first_node(fused: Node) -> str:
     return fused.sources[0].name if fused.sources else ""
 
 
+def is_allowed(config: database.Config, winograd: bool) -> bool:
+    return winograd or all(stage.get("template") != "winograd" for stage in config)
+
+
 class Tuning:
     def __init__(self, path: files.PathLike, target: str, threads: int, allow_winograd: bool) -> None:
         self._path, self._records = path, database.read(path)
         self._setting = target, threads
         self._by_workload: dict[str, list[database.Record]] = {}
         for record in self._records:
-            is_allowed = allow_winograd or all(stage.get("template") != "winograd" for stage in record.config)
-            if (record.target, record.threads) == self._setting and is_allowed:
+            if (record.target, record.threads) == self._setting and is_allowed(record.config, allow_winograd):
                 self._by_workload.setdefault(record.workload, []).append(record)
         self._applied: dict[str, list[Tuned]] = {}
         self._has_warned = False

@@ -17,6 +17,7 @@ from relaxvm.ir import ops
 from relaxvm.ir.builder import adopt, constant, emit
 from relaxvm.ir.graph import Value
 from relaxvm.ir.patterns import scalar_constant
+from relaxvm.ir.primitive import Primitive
 from relaxvm.ir.window import WindowAxis
 
 
@@ -39,7 +40,7 @@ def matmul(x: Value, weights: Value, x_zero: Value, weight_zero: Value) -> Produ
     total = emit(ops.MATMUL, x, weights, widen=True)
     if not _is_zero(weight_zero):
         total = total - ops.reduce_sum(_wide(x), -1, keepdims=True) * _wide(weight_zero)
-    return Product(total, _offset(x_zero, weights, weight_zero, [-2], keepdims=weights.rank > 2))
+    return Product(total, offset(ops.MATMUL, x_zero, weights, weight_zero))
 
 
 def conv(x: Value, weights: Value, x_zero: Value, weight_zero: Value, *, window: Any, groups: int) -> Product:
@@ -60,7 +61,7 @@ def conv(x: Value, weights: Value, x_zero: Value, weight_zero: Value, *, window:
         if groups > 1:
             sums = ops.reshape(ops.broadcast(ops.unsqueeze(sums, -1), [filters // groups]), total.shape)
         total = total - sums * ops.reshape(_wide(weight_zero), weight_zero.shape[:1])
-    return Product(total, _offset(x_zero, weights, weight_zero, list(range(1, weights.rank)), keepdims=False))
+    return Product(total, offset(ops.CONV, x_zero, weights, weight_zero))
 
 
 def _check_types(*operands: Value) -> None:
@@ -77,9 +78,11 @@ def _signed(weights: Value, zero_point: Value) -> tuple[Value, Value]:
     return (flipped(weights), flipped(zero_point)) if weights.dtype == "uint8" else (weights, zero_point)
 
 
-def _offset(x_zero: Value, weights: Value, weight_zero: Value, axes: list[int], keepdims: bool) -> Value:
+def offset(op: Primitive, x_zero: Value, weights: Value, weight_zero: Value) -> Value:
+    """What the left operand's zero point adds to a matmul or a convolution."""
     if _is_zero(x_zero):
         return constant(0, "int32")
+    axes, keepdims = (range(1, weights.rank), False) if op is ops.CONV else ([-2], weights.rank > 2)
     return _wide(x_zero) * ops.reduce_sum(_wide(weights) - _wide(weight_zero), axes, keepdims)
 
 

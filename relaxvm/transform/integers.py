@@ -181,11 +181,13 @@ def _multiply_as(dtype: str, node: Node, uses: Uses) -> Value | None:
     x, weights = node.inputs
     if not ops.is_widening(node) or x.dtype == dtype or weights.data is None or ops.is_depthwise(node):
         return None
-    shift = 128 if dtype == "uint8" else -128
-    attrs = node.attrs | ({"fill": node.attrs["fill"] + shift} if node.op is ops.CONV else {})
-    sums = ops.reduce_sum(ops.cast(weights, "int32"), range(1, weights.rank) if node.op is ops.CONV else -2)
-    offset = (ops.unsqueeze(sums, -2) if sums.rank > 1 else sums) * shift
-    return emit(node.op, flipped(x), weights, **attrs) - offset
+    zero_point = flipped(constant(0, x.dtype))
+    attrs = node.attrs | (
+        {"fill": node.attrs["fill"] + (128 if dtype == "uint8" else -128)} if node.op is ops.CONV else {}
+    )
+    return emit(node.op, flipped(x), weights, **attrs) - zero_points.offset(
+        node.op, zero_point, weights, constant(0, "int8")
+    )
 
 
 def _add_bias_first(node: Node, uses: Uses) -> Value | None:

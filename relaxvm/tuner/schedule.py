@@ -10,6 +10,7 @@ from contextlib import suppress
 from relaxvm.codegen import database
 from relaxvm.codegen.database import DEFAULT, WON, Config, Record
 from relaxvm.codegen.target import Target
+from relaxvm.codegen.tuning import is_allowed
 from relaxvm.errors import Error
 from relaxvm.tuner.cost_model import CostModel
 from relaxvm.tuner.search import Search
@@ -117,7 +118,7 @@ class TunedTask:
         except Error:  # too much shared memory, say
             return search.observe(config, math.inf)
         search.learn_space(built)
-        if search.has_measured(built.config) or not _is_allowed(built.config, self.lab.winograd):
+        if search.has_measured(built.config) or not is_allowed(built.config, self.lab.winograd):
             return
         record = trials.measure(built)
         search.observe(built.config, record.ratio)
@@ -136,17 +137,13 @@ class TunedTask:
                 twin.confirm(twin.build(built.config))
 
 
-def _is_allowed(config: Config, winograd: bool) -> bool:
-    return winograd or all(stage.get("template") != "winograd" for stage in config)
-
-
 def _is_like(record: Record, default: Built, winograd: bool) -> bool:
     """Whether a record from the file has the form that the search and the cost model rely on."""
     has_form = all(
         "template" in stage and all(isinstance(value, str) == (name == "template") for name, value in stage.items())
         for stage in record.config
     )
-    return len(record.config) == len(default.config) and has_form and _is_allowed(record.config, winograd)
+    return len(record.config) == len(default.config) and has_form and is_allowed(record.config, winograd)
 
 
 def spend(tasks: Sequence[TunedTask], deadline: Callable[[], float], after_step: Callable[[], object]) -> None:

@@ -122,10 +122,9 @@ def _seconds_to_check(tasks: Sequence[TunedTask], budget: float) -> float:
 def _check_in_place(
     lab: Lab, recipe: pipeline.Recipe, module: ir.Module, shapes: Shapes, tasks: Sequence[TunedTask], deadline: float
 ) -> None:
-    options: dict[str, Any] = {"winograd": recipe.winograd, "half": recipe.half, "backends": recipe.backends}
     with lab.timing(BUILDING), warnings.catch_warnings(action="ignore", category=TuningWarning):
         tuning = Tuning(lab.path, lab.target.description, lab.threads, recipe.winograd)
-        builds = [pipeline.build(module, lab.target, tuning=choice, **options) for choice in (None, tuning)]
+        builds = [recipe.build(module, tuning=choice) for choice in (None, tuning)]
     try:
         with lab.timing(MEASURING):
             ratios = in_place.ratios_by_node(builds, shapes, lab.threads, deadline)

@@ -33,16 +33,16 @@ def words_of(node: Node, target: Target) -> Words:
 
 def for_tiles(target: Target, words: Words) -> Target:
     """Less the registers that a dot product of several instructions needs for itself."""
-    return replace(target, registers=target.registers - (0 if has_instruction(target, words) else words.size // 2))
+    return replace(target, registers=target.registers - (0 if _has_instruction(target, words) else words.size // 2))
 
 
-def has_instruction(target: Target, words: Words) -> bool:
+def _has_instruction(target: Target, words: Words) -> bool:
     return words.size == 1 or words.dtype == target.dot_operand or target.dot_operand == "uint8"
 
 
 def step_cycles(target: Target, words: Words) -> float:
     """For one vector of totals."""
-    return 0.5 if has_instruction(target, words) else 0.7 if words.size == 2 else 1
+    return 0.5 if _has_instruction(target, words) else 0.7 if words.size == 2 else 1
 
 
 def is_in_memory(element: Callable[[Dim], Expr], steps: Dim, words: Words | None = None) -> bool:
