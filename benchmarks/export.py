@@ -1,17 +1,19 @@
-"""Writes networks as PyTorch and Keras export them, with seeded weights, to build/models.
+"""Writes networks as PyTorch and Keras export them to build/models. The image networks here have seeded weights.
 
-It needs torch and torchvision, or keras with a backend and its ONNX exporter, and not relaxvm.
+It needs torch with torchvision or transformers, or keras with a backend and its ONNX exporter, and not relaxvm.
 """
 
 import argparse
 from pathlib import Path
+
+from benchmarks import export_sequences
 
 FOLDER = Path("build", "models")
 TORCHVISION = [
     *("vgg16", "googlenet", "inception_v3", "densenet121", "efficientnet_b0", "vit_b_16", "squeezenet1_1"),
     *("resnext50_32x4d", "shufflenet_v2_x1_0", "regnet_y_400mf", "mobilenet_v3_large", "convnext_tiny"),
 ]
-NAMES = [*TORCHVISION, "unet", "keras_mobilenetv2"]
+NAMES = [*TORCHVISION, "unet", "keras_mobilenetv2", *export_sequences.NAMES]
 
 
 def unet(widths=(32, 64, 128, 256)):
@@ -80,5 +82,8 @@ if __name__ == "__main__":
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name in parser.parse_args().names or NAMES:
         path = FOLDER / f"{name}.onnx"
-        export_keras(path) if name.startswith("keras") else export_pytorch(name, path)
+        if name in export_sequences.NAMES:
+            export_sequences.export(name, path)
+        else:
+            export_keras(path) if name.startswith("keras") else export_pytorch(name, path)
         print(path)

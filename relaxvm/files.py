@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -29,6 +30,23 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise Error(f"cannot read '{path}': {error.strerror or error}") from None
+
+
+def mapped(path: PathLike) -> np.ndarray:
+    """A file's bytes, which are read as they are touched."""
+    with reading(path) as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def release_pages(array: np.ndarray) -> bool:
+    """If the array is a view of a mapped file, gives back the memory that reading the file has taken."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+        owner.madvise(mmap.MADV_DONTNEED)
+        return True
+    return False
 
 
 @contextmanager

@@ -39,6 +39,7 @@ from relaxvm.transform.layout import settle_layout
 from relaxvm.transform.precision import use_float16
 from relaxvm.transform.projections import merge_projections
 from relaxvm.transform.reform import reform
+from relaxvm.transform.scans import place_scan_results
 from relaxvm.transform.simplify import simplify
 from relaxvm.transform.weights import fold_into_weights, pack_weights
 from relaxvm.vm import native
@@ -51,6 +52,7 @@ Pass = tuple[str, Callable[[Region], None]]
 
 _LOWERING: list[Pass] = [
     ("dead_code", remove_dead_code),
+    ("scans", place_scan_results),
     ("separate_results", separate_results),
     ("aliases", aliases.spread_forward),
     ("fuse", fuse),

@@ -11,23 +11,22 @@ from typing import Any
 import numpy as np
 
 from relaxvm.codegen import notes
+from relaxvm.codegen.control_flow import CONTROL_FLOW
 from relaxvm.codegen.kernels import KernelTable
 from relaxvm.codegen.memory_plan import Slot, plan_memory
 from relaxvm.errors import Source
 from relaxvm.ir import dims, graph, ops
 from relaxvm.ir.builder import CHECK
-from relaxvm.ir.dims import Apply, Dim, Shape, Symbol
+from relaxvm.ir.dims import Apply, Dim, Shape, Symbol, Symbolic
 from relaxvm.ir.graph import Node, Region, Value
 from relaxvm.ir.primitive import Condition
-from relaxvm.ir.types import TensorType, TupleType, Type
+from relaxvm.ir.types import Container, TensorType, TupleType, Type
 from relaxvm.vm import memory
 from relaxvm.vm.builtins import PREFIX
 from relaxvm.vm.bytecode import (
     Call,
     Constant,
     Function,
-    Goto,
-    If,
     Instruction,
     Literal,
     Operand,
@@ -52,11 +51,12 @@ class ConstantPool:
 
 def emit_function(function: graph.Function, kernels: KernelTable, constants: ConstantPool) -> Function:
     body = function.body
-    inputs = tuple(_spec(param.name, param.tensor) for param in body.params)
-    outputs = tuple(_spec(name, value.tensor) for name, value in zip(function.result_names, body.results, strict=True))
-    emitter = _Emitter(kernels, constants, set(body.defines))
+    inputs = tuple(_spec(param.name, param.type) for param in body.params)
+    outputs = tuple(_spec(name, value.type) for name, value in zip(function.result_names, body.results, strict=True))
+    emitter = Emitter(function.name, kernels, constants, set(body.defines))
     params = [emitter.register() for _ in body.params]
-    emitter.builtin("check_inputs", Literal([[spec.name, list(spec.shape)] for spec in inputs]), *params)
+    tensors = {param: spec for param, spec in zip(params, inputs, strict=True) if not spec.is_container}
+    emitter.builtin("check_inputs", Literal([[spec.name, list(spec.shape)] for spec in tensors.values()]), *tensors)
     emitter.bind(body.params, params)
     results = emitter.region(body)
     emitter.code.append(Ret(tuple(results)))
@@ -69,13 +69,16 @@ def _describe(size: Dim) -> int | str:
     return size if isinstance(size, int) else str(size)
 
 
-def _spec(name: str, type: TensorType) -> TensorSpec:
+def _spec(name: str, type: Type) -> TensorSpec:
+    if isinstance(type, Container):
+        return TensorSpec(name, *type.described())
+    assert isinstance(type, TensorType)
     return TensorSpec(name, type.dtype, tuple(map(_describe, type.shape)))
 
 
-class _Emitter:
-    def __init__(self, kernels: KernelTable, constants: ConstantPool, input_symbols: set[Symbol]) -> None:
-        self.kernels, self.constants, self.input_symbols = kernels, constants, input_symbols
+class Emitter:
+    def __init__(self, name: str, kernels: KernelTable, constants: ConstantPool, input_symbols: set[Symbol]) -> None:
+        self.name, self.kernels, self.constants, self.input_symbols = name, kernels, constants, input_symbols
         self.code: list[Instruction] = []
         self.storages: list[int | str] = []
         self.known: ChainMap[object, Operand] = ChainMap()  # values, dimensions, shapes and slots
@@ -140,8 +143,14 @@ class _Emitter:
     def items(self, container: Register, count: int) -> list[Operand]:
         return [self.builtin("get_item", container, Literal(position)) for position in range(count)]
 
-    def region(self, region: Region) -> list[Operand]:
+    def here(self) -> Literal:
+        """A name for the next instruction that no other has."""
+        return Literal(f"{self.name}:{len(self.code)}")
+
+    def region(self, region: Region, storages: Sequence[Operand] = ()) -> list[Operand]:
+        """`storages` are for its results, each of which a kernel of its own then writes."""
         slots = plan_memory(region)
+        self.known.update((slots[result], storage) for result, storage in zip(region.results, storages, strict=False))
         for node in region.nodes:
             self.sources = node.sources
             if node.op in ops.KERNELS:
@@ -152,7 +161,8 @@ class _Emitter:
 
     def _kernel_call(self, node: Node, slot: Slot) -> None:
         if slot not in self.known:
-            self.known[slot] = self.builtin("alloc_storage", self.dim(slot.size), blame=True)
+            size = self.dim(slot.size)
+            self.known[slot] = self.builtin("alloc_storage", size, *[self.here()] * slot.is_shared, blame=True)
             self.storages += [_describe(slot.size)] * slot.is_shared
         output = self.builtin(
             "alloc_tensor", self.known[slot], Literal(node.output.dtype), self.shape(node.output.shape)
@@ -194,7 +204,19 @@ class _Emitter:
             return [self.builtin("make_tuple", *args)]
         if op is ops.GET_ITEM:
             return [self.builtin("get_item", *args, Literal(attrs["position"]))]
-        return {ops.IF: self._branch, ops.LOOP: self._loop, ops.FOREIGN: self._foreign_call}[op](node, *args)
+        if op in (ops.ON_HOST, ops.RANDOM, ops.CONTAINER):
+            args += [*map(self._option, attrs["options"]), *[self.here()] * (op is ops.RANDOM)]
+            return self.items(self.builtin(attrs["name"], *args, blame=True), len(node.outputs))
+        return self._foreign_call(node, *args) if op is ops.FOREIGN else CONTROL_FLOW[op](self, node, args)
+
+    def _option(self, option: Any) -> Operand:
+        return (
+            self.shape(option)
+            if isinstance(option, tuple)
+            else self.dim(option)
+            if isinstance(option, Symbolic)
+            else Literal(option)
+        )
 
     def _foreign_call(self, node: Node, *args: Operand) -> Sequence[Operand]:
         returned, use = self.register(), self.kernels.use_offload(node)
@@ -215,53 +237,3 @@ class _Emitter:
         ]
         sides = self.dim(condition.left), self.dim(condition.right)
         self.builtin("check", Literal(condition.relation), *sides, Literal(message), *details, blame=True)
-
-    def _placeholder(self) -> int:
-        """Room for a jump whose end is not known yet."""
-        self.code.append(Goto(0))
-        return len(self.code) - 1
-
-    def _move(self, destinations: Sequence[Register], operands: Sequence[Operand]) -> None:
-        for destination, operand in zip(destinations, operands, strict=True):
-            self.builtin("move", operand, result=destination)
-
-    def _branch(self, node: Node, *args: Operand) -> Sequence[Operand]:
-        results = [self.register() for _ in node.outputs]
-        condition = self.builtin("read_scalar", *args)
-        jumps = []
-        for region in node.regions:
-            jumps.append(self._placeholder())
-            with self.scope():
-                self._move(results, self.region(region))
-        self.code[jumps[0]] = If(condition, jumps[1] + 1 - jumps[0])
-        self.code[jumps[1]] = Goto(len(self.code) - jumps[1])
-        return results
-
-    def _loop(self, node: Node, *args: Operand) -> Sequence[Operand]:
-        (body,) = node.regions
-        trips, go_on = (self.builtin("read_scalar", arg) for arg in args[:2])
-        state = [self.builtin("move", arg) for arg in args[2:]]
-        lists = [self.builtin("make_list") for _ in node.outputs[len(state) :]]
-        iteration = self.builtin("move", Literal(0))
-        top = len(self.code)
-        exits = {self.builtin("dim_less", iteration, trips): self._placeholder(), go_on: self._placeholder()}
-        with self.scope():
-            self.known[body.defines[0]] = iteration
-            self.bind(body.params, state)
-            condition, *results = self.region(body)
-            for items, item in zip(lists, results[len(state) :], strict=True):
-                self.builtin("append", items, item)
-            self.builtin("read_scalar", condition, result=go_on)
-            # By way of copies, because the new state may be a permutation of the old.
-            self._move(state, [self.builtin("move", result) for result in results[: len(state)]])
-        self.builtin("dim_add", iteration, Literal(1), result=iteration)
-        self.code.append(Goto(top - len(self.code)))
-        for register, position in exits.items():
-            self.code[position] = If(register, len(self.code) - position)
-        self.sources = node.sources
-        self.known[node.defines[-1]] = iteration
-        stacks = []
-        for items, value in zip(lists, node.outputs[len(state) :], strict=True):
-            sizes: list[Any] = [0 if size in node.defines else size for size in value.shape[1:]]
-            stacks.append(self.builtin("stack", items, Literal(value.dtype), self.shape(tuple(sizes)), blame=True))
-        return [*state, *stacks]

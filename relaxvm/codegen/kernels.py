@@ -101,7 +101,8 @@ class KernelTable:
         flops = notes.formula(cost.flops(group.nodes), symbols)
         saving = cost.saving(workload.anchor) if workload.anchor else 1
         texts = notes.describe(group), format_kernel(kernel)
-        self.notes.kernels[kernel.name] = KernelNote(choice.template, config, how, flops, *texts, workload.part, saving)
+        part = [notes.formula(size, symbols) for size in workload.part]
+        self.notes.kernels[kernel.name] = KernelNote(choice.template, config, how, flops, *texts, part, saving)
         return kernel
 
 

@@ -19,7 +19,7 @@ class Slot:
 
 
 def plan_memory(region: Region) -> dict[Value, Slot]:
-    """A slot for each kernel result of this region, not counting the regions inside it."""
+    """A slot for each kernel result of this region and each view of one, not counting the regions inside it."""
     owner: dict[Value, Value] = {}  # from a view to the kernel result whose storage it shares
     last_use: dict[Value, int] = {}
     escaping: set[Value] = set()
@@ -32,7 +32,7 @@ def plan_memory(region: Region) -> dict[Value, Slot]:
             last_use[owner[node.output]] = position
         elif node.op in (ops.RESHAPE, ops.ASSEMBLE) and used:
             owner[node.output] = used[0]
-        elif node.outputs:
+        elif node.outputs and node.op is not ops.ON_HOST:
             escaping.update(used)  # a branch, a loop or a tuple may hand it on under another name
     escaping.update(owner[value] for value in region.results if value in owner)
 
@@ -52,7 +52,7 @@ def plan_memory(region: Region) -> dict[Value, Slot]:
                 slots[whole] = (is_shared and _reuse(free, size)) or Slot(size, later_symbols, is_shared)
             slots[node.output] = slots[whole]
         free += (slots[value] for value in dying.get(position, []) if slots[value].is_shared)
-    return slots
+    return slots | {value: slots[whole] for value, whole in owner.items()}
 
 
 def _reuse(free: list[Slot], size: Dim) -> Slot | None:

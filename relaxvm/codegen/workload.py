@@ -41,14 +41,15 @@ class Workload:
     def __init__(self, group: Region) -> None:
         self._numbers = {node: number for number, node in enumerate(group.nodes)}
         self._buffers = {
-            param: Buffer(f"in{number}", param.dtype, param.tensor.size) for number, param in enumerate(group.params)
+            param: Buffer(f"in{number}", dtypes.buffer_type(param.dtype), param.tensor.size)
+            for number, param in enumerate(group.params)
         }
         (self.result,) = group.results
-        self.output = Buffer("out", self.result.dtype, self.result.tensor.size)
+        self.output = Buffer("out", dtypes.buffer_type(self.result.dtype), self.result.tensor.size)
         self.buffers = [*self._buffers.values(), self.output]
         self._places = {value: _dense(buffer, value.shape) for value, buffer in self._buffers.items()}
         self._destination = whole = _dense(self.output, self.result.shape)
-        self.part: tuple[int, ...] = ()
+        self.part: Shape = ()
         if place := self.result.producer(ops.PLACE):
             axis, first, self.result = place.attrs["axis"], place.attrs["first"], place.inputs[0]
             self._destination = lambda index: whole(replaced(index, axis, index[axis] + first))
@@ -99,7 +100,7 @@ class Workload:
     def _element(self, value: Value, known: dict[tuple[Value, Shape], Expr], index: Shape) -> Expr:
         dtype = dtypes.compute_type(value.dtype)
         if value.data is not None:
-            return scalar.Const(dtype, value.data.item())
+            return scalar.Const(dtype, value.data.view(dtypes.buffer_type(value.dtype)).item())
         if (value, index) not in known:
             if value in self._places:
                 element = scalar.cast(self._places[value](index), dtype)

@@ -8,10 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from relaxvm import dtypes
-from relaxvm.errors import Error
-from relaxvm.frontend.registry import as_scalar, dtype_of, one_of, onnx_op
+from relaxvm.frontend.registry import as_scalar, one_of, onnx_op
 from relaxvm.ir import ops
-from relaxvm.ir.builder import as_value
 from relaxvm.ir.graph import Value
 from relaxvm.ir.ops import cast, exp, maximum, minimum, where
 from relaxvm.ir.patterns import scalar_constant
@@ -20,6 +18,10 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": ops.absolute,
     "Add": ops.add,
     "And": ops.logical_and,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseNot": ops.bitwise_not,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
     "Div": ops.divide,
@@ -56,6 +58,8 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Where": where,
     "Xor": lambda a, b: ~ops.equal(a, b),
 }
+for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan"):
+    _DIRECT[_name] = getattr(ops, _name.lower())
 for _name, _function in _DIRECT.items():
     onnx_op(_name)(_function)
 
@@ -80,15 +84,9 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
     return (ops.equal(x, -math.inf) & bool(detect_negative)) | (ops.equal(x, math.inf) & bool(detect_positive))
 
 
-# `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
-@onnx_op("Cast")
-def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, dtype_of(to))
-
-
-@onnx_op("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, like.dtype)
+@onnx_op("BitShift")
+def bit_shift(x: Value, count: Value, *, direction: str) -> Any:
+    return one_of("the direction", direction, {"LEFT": ops.shift_left, "RIGHT": ops.shift_right})(x, count)
 
 
 @onnx_op("Clip")
@@ -101,21 +99,6 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
     if low is not None and high is not None:
         return ops.clip(x, as_scalar(low), as_scalar(high))
     return maximum(x, as_scalar(low)) if low is not None else x if high is None else minimum(x, as_scalar(high))
-
-
-@onnx_op("Dropout")
-def dropout_by_attribute(x: Value, *, ratio: float = 0.5) -> Any:
-    return x, ops.broadcast(as_value(1, x.dtype), x.shape)
-
-
-@onnx_op("Dropout", since=12)
-def dropout(x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int = 0) -> Any:
-    if training is not None and scalar_constant(training) is not False:
-        raise Error("training mode is not supported")
-    return x, ops.broadcast(True, x.shape)
-
-
-onnx_op("Dropout", since=10)(lambda x, *, ratio=0.5: dropout(x))
 
 
 @onnx_op("LeakyRelu")

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import onnx
 from onnx import AttributeProto
 
 from relaxvm.errors import Error, Source
-from relaxvm.frontend.model_file import read_model, read_tensor, with_data, with_functions_inlined
+from relaxvm.frontend.functions import body_of, has_body
+from relaxvm.frontend.model_file import ExternalData, read_model, with_functions_inlined
 from relaxvm.frontend.registry import Converter, dtype_of, find_converter, is_supported
 from relaxvm.frontend.signature import input_types
 from relaxvm.ir import aliases
 from relaxvm.ir.builder import adopt, as_value, attributed_to, tentatively, trace_function
 from relaxvm.ir.graph import Alias, Module, Value
+from relaxvm.ir.types import Container
 
 OLDEST_OPSET = 7
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _NAMES_SHOWN = 5
 
+Opsets = Mapping[str, int]  # by domain
 Scope = ChainMap[str, Any]  # values, and a fallback's stand-ins for what cannot be one
 
 
@@ -40,20 +42,21 @@ def import_model(
     fallback: Callable[[onnx.ModelProto], Fallback] | None = None,
 ) -> Module:
     model, folder = read_model(source)
-    newest = onnx.defs.onnx_opset_version()
-    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), newest)
-    if not OLDEST_OPSET <= opset <= newest:
-        raise Error(f"the model uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported")
+    external = ExternalData(folder)
+    opsets = _opsets(model.opset_import)
+    if opsets[""] > (newest := onnx.defs.onnx_opset_version()):
+        raise Error(f"the model uses opset {opsets['']}, but only {OLDEST_OPSET} to {newest} are supported")
     model = with_functions_inlined(model)
     if fallback is None:
-        _check_support(model.graph, opset)
+        _check_support(model.graph, opsets)
     inputs = input_types(model.graph, shapes)
-    importer = _Importer(model.graph, opset, folder, fallback(model) if fallback else None)
+    importer = _Importer(model.graph, opsets, external, fallback(model) if fallback else None)
     function = trace_function("main", inputs, lambda *args: importer.graph(importer.main, ChainMap(), *args))
     function.result_names = [output.name for output in model.graph.output]
     for output, value in zip(model.graph.output, function.body.results, strict=True):
-        if (declared := output.type.tensor_type.elem_type) and dtype_of(declared) != value.dtype:
-            raise Error(f"output '{output.name}' is declared as {dtype_of(declared)}, but is computed as {value.dtype}")
+        computed = value.type if isinstance(value.type, Container) else value.dtype
+        if (declared := output.type.tensor_type.elem_type) and dtype_of(declared) != computed:
+            raise Error(f"output '{output.name}' is declared as {dtype_of(declared)}, but is computed as {computed}")
     return Module([function])
 
 
@@ -79,62 +82,89 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
             yield from (output.name for output in attribute.g.output)
 
 
-def _converter(node: onnx.NodeProto, opset: int) -> Converter | None:
-    converter = find_converter(node.op_type, opset) if node.domain in _STANDARD_DOMAINS else None
-    return converter if converter and onnx.defs.has(node.op_type, opset) else None
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
 
 
-def _check_support(graph: onnx.GraphProto, opset: int) -> None:
+def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> Opsets:
+    return {"": onnx.defs.onnx_opset_version()} | {_domain(entry.domain): entry.version for entry in entries}
+
+
+def _full_name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else str(node.op_type)
+
+
+@functools.cache
+def _definition(domain: str, op_type: str, opset: int) -> tuple[Any, Converter | None] | None:
+    """The schema and the converter of a supported operator. Without a converter, it is expanded to its body."""
+    if not isinstance(op_type, str) or not isinstance(domain, str) or not 0 < opset < 2**31:
+        return None
+    if not onnx.defs.has(op_type, opset, domain):
+        return None
+    schema = onnx.defs.get_schema(op_type, opset, domain)
+    if not domain and opset < OLDEST_OPSET and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > opset:
+        return None  # an older opset is as good for an operator that did not change
+    converter = find_converter(f"{domain}.{op_type}" if domain else op_type, opset)
+    return (schema, converter) if converter or has_body(schema) else None
+
+
+def definition(node: onnx.NodeProto, opsets: Opsets) -> tuple[Any, Converter | None] | None:
+    return _definition(domain := _domain(node.domain), node.op_type, opsets.get(domain, 0))
+
+
+def _check_support(graph: onnx.GraphProto, opsets: Opsets) -> None:
     unsupported: dict[str, list[str]] = {}
     for node in _all_nodes(graph):
-        if _converter(node, opset) is None:
-            domain = "" if node.domain in _STANDARD_DOMAINS else f"{node.domain}."
-            unsupported.setdefault(f"{domain}{node.op_type}", []).append(source_of(node).name)
+        if definition(node, opsets) is None:
+            unsupported.setdefault(_full_name(node), []).append(source_of(node).name)
     if unsupported:
         lines = [
             f"  {op_type}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
             + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
             for op_type, names in sorted(unsupported.items())
         ]
-        heading = f"the model uses operators that are not supported (at opset {opset}):"
+        heading = f"the model uses operators that are not supported (at opset {opsets['']}):"
         raise Error("\n".join([heading, *lines, "offloading to 'onnxruntime' hands such nodes to ONNX Runtime"]))
 
 
 @functools.cache
-def _parameters(converter: Converter) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(converter).parameters
+def _signature(converter: Converter) -> inspect.Signature:
+    return inspect.signature(converter)
 
 
 class _Importer:
-    def __init__(self, main: onnx.GraphProto, opset: int, folder: Path | None, fallback: Fallback | None) -> None:
-        self.main, self.opset, self.folder, self.fallback = main, opset, folder, fallback
+    def __init__(self, main: onnx.GraphProto, opsets: Opsets, data: ExternalData, fallback: Fallback | None) -> None:
+        self.main, self.opsets, self.data, self.fallback = main, opsets, data, fallback
+        self.source: Source | None = None  # of the node whose body this is
 
     def graph(self, graph: onnx.GraphProto, outer: Scope, *args: Any) -> list[Value]:
-        if graph.sparse_initializer:
-            raise Error(f"the sparse initializer '{graph.sparse_initializer[0].values.name}' is not supported")
         scope = outer.new_child({tensor.name: self._initializer(tensor) for tensor in graph.initializer})
+        scope.update({item.values.name: adopt(self.data.densified(item)) for item in graph.sparse_initializer})
         names = [info.name for info in graph.input if info.name not in scope.maps[0]]
         if len(names) != len(args):
             raise Error(f"the graph '{graph.name}' has {len(names)} inputs, but is given {len(args)}")
         scope.update(zip(names, map(as_value, args), strict=True))
-        for node in graph.node:
-            try:
-                self._node(node, scope)
-            except Error as error:
-                raise Error(f"{source_of(node)}: {error}") from error.__cause__
+        self._nodes(graph.node, scope)
         for name, value in scope.maps[0].items() if graph is self.main else ():
             if isinstance(value, Value):
                 aliases.add(value, [Alias(name)])
         return [_find(scope, output.name) for output in graph.output]
 
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
+        for node in nodes:
+            try:
+                self._node(node, scope)
+            except Error as error:
+                raise Error(f"{source_of(node)}: {error}") from error.__cause__
+
     def _initializer(self, tensor: onnx.TensorProto) -> object:
         if self.fallback and not is_supported(tensor.data_type):
-            return self.fallback.initializer(with_data(tensor, self.folder))
-        return adopt(read_tensor(tensor, self.folder))
+            return self.fallback.initializer(self.data.filled_in(tensor))
+        return adopt(self.data.array(tensor))
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
         try:
-            with attributed_to(source_of(node)), tentatively():
+            with attributed_to(self.source or source_of(node)), tentatively():
                 return self._convert(node, scope)
         except Error as error:
             refusal, cause = str(error), error.__cause__
@@ -142,7 +172,7 @@ class _Importer:
             # Converters take ranks and lengths on trust, and an invalid model trips them up.
             types = ", ".join(str(scope[name].type) for name in node.input if isinstance(scope.get(name), Value))
             refusal, cause = f"its attributes or its inputs ({types}) are not valid", error
-        if self.fallback is None:
+        if self.fallback is None or self.source:
             raise Error(refusal) from cause
         inputs = {name: scope[name] for name in names_read(node) if name in scope and name not in node.output}
         try:
@@ -151,37 +181,55 @@ class _Importer:
             raise Error(f"{refusal}; nor can ONNX Runtime run it: {error}") from None
 
     def _convert(self, node: onnx.NodeProto, scope: Scope) -> None:
-        if (converter := _converter(node, self.opset)) is None:
+        if (found := definition(node, self.opsets)) is None:
             raise Error("the operator is not supported")
-        schema = onnx.defs.get_schema(node.op_type, self.opset)
-        inputs = [_find(scope, name) if name else None for name in node.input]
+        schema, converter = found
+        # Inside a body, an input that its node was not given stands for None.
+        inputs = [_find(scope, name) if name and scope.get(name, name) is not None else None for name in node.input]
         while inputs and inputs[-1] is None and node.op_type != "Loop":
             inputs.pop()
         _check_against_schema(node, inputs, schema)
-        attributes = {attribute.name: self._attribute(attribute, scope) for attribute in node.attribute}
-        parameters = _parameters(converter)
-        for name in attributes:
-            if name not in parameters:
-                raise Error(f"the attribute '{name}' is not supported")
-        if "outputs" in parameters:
-            attributes["outputs"] = len(node.output)
-        try:
-            inspect.Signature(list(parameters.values())).bind(*inputs, **attributes)
-        except TypeError as error:
-            raise Error(f"this form of the operator is not supported: {error}") from None
-        returned = converter(*inputs, **attributes)
-        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        results = self._call(converter, node, inputs, scope) if converter else self._expand(schema, node, inputs, scope)
         for position, name in enumerate(node.output):
-            if name and position >= len(results):
+            if name and (position >= len(results) or results[position] is None):
                 raise Error(f"its output '{name}' is not supported")
             if name:
                 scope[name] = results[position]
+
+    def _call(self, converter: Converter, node: onnx.NodeProto, inputs: Sequence[Any], scope: Scope) -> list[Any]:
+        attributes = {attribute.name: self._attribute(attribute, scope) for attribute in node.attribute}
+        signature = _signature(converter)
+        if "outputs" in signature.parameters:
+            attributes["outputs"] = len(node.output)
+        try:
+            signature.bind(*inputs, **attributes)
+        except TypeError as error:
+            raise Error(f"this form of the operator is not supported: {error}") from None
+        returned = converter(*inputs, **attributes)
+        return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+    def _expand(self, schema: Any, node: onnx.NodeProto, inputs: Sequence[Any], scope: Scope) -> list[Any]:
+        padded = [*inputs, *[None] * (len(node.input) - len(inputs))]
+        body = body_of(node, schema, self.opsets[_domain(node.domain)], padded)
+        inner, own = (
+            copy.copy(self),
+            scope.new_child(dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))),
+        )
+        inner.source = self.source or source_of(node)
+        if not any(attribute.type == AttributeProto.GRAPH for attribute in node.attribute):  # those are the model's
+            inner.opsets = _opsets(body.opset_import)
+        inner._nodes(body.node, own)
+        return [own.maps[0].get(name) for name in body.output]
 
     def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
             return functools.partial(self.graph, attribute.g, scope)
         if attribute.type == AttributeProto.TENSOR:
-            return adopt(read_tensor(attribute.t, self.folder))
+            return adopt(self.data.array(attribute.t))
+        if attribute.type == AttributeProto.SPARSE_TENSOR:
+            return adopt(self.data.densified(attribute.sparse_tensor))
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
         value = onnx.helper.get_attribute_value(attribute)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and pooling. ONNX's images are channels-first, and the IR's are channels-last."""
+"""Matrix products and convolutions. ONNX's images are channels-first, and the IR's are channels-last."""
 
 from __future__ import annotations
 
@@ -148,35 +148,3 @@ def _spread(x: Value, weight: Value, window: Window, groups: int) -> Value:
     return ops.reshape(
         phases, (batch, *(size * stride for size, stride in zip(sizes, strides, strict=True)), groups * filters)
     )
-
-
-def _register_pool(name: str, method: str) -> None:
-    # `storage_order` applies only to the indices output, which is refused.
-    @onnx_op(name)
-    def pool(
-        x: Value,
-        *,
-        kernel_shape: Ints,
-        auto_pad: str = "NOTSET",
-        ceil_mode: int = 0,
-        count_include_pad: int = 0,
-        dilations: Ints | int = 1,
-        pads: Ints | None = None,
-        storage_order: int = 0,
-        strides: Ints | int = 1,
-    ) -> Value:
-        result = ops.pool(
-            to_channels_last(x),
-            method,
-            kernel_shape,
-            strides=strides,
-            padding=padding_of(auto_pad, pads),
-            dilations=dilations,
-            ceil_mode=bool(ceil_mode),
-            count_padding=bool(count_include_pad),
-        )
-        return to_channels_first(result)
-
-
-_register_pool("MaxPool", "max")
-_register_pool("AveragePool", "mean")

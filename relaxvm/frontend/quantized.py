@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
+
 from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.frontend import linear
-from relaxvm.frontend.registry import dtype_of, onnx_op
+from relaxvm.frontend.casts import convert, decoded
+from relaxvm.frontend.registry import dtype_of, flat, onnx_op, widened
 from relaxvm.ir import ops, zero_points
 from relaxvm.ir.axes import normalize_axis, replaced
 from relaxvm.ir.builder import constant
@@ -31,7 +34,6 @@ def _or_zero(zero_point: Value | None, dtype: str) -> Value:
     return constant(0, dtype) if zero_point is None else zero_point
 
 
-# `saturate` applies only to float8.
 @onnx_op("QuantizeLinear")
 def quantize_linear(
     x: Value,
@@ -48,8 +50,15 @@ def quantize_linear(
     if output_dtype and dtype_of(output_dtype) != zero_point.dtype:
         raise Error(f"output_dtype is {dtype_of(output_dtype)}, but the zero point is {zero_point.dtype}")
     real = dtype_of(precision) if precision else scale.dtype if scale.dtype in dtypes.FLOATS else "float32"
-    parameters = (_spread(item, x, axis, block_size) for item in (ops.cast(scale, real), zero_point))
-    return ops.quantize(ops.cast(x, real), *parameters)
+    dtype = zero_point.dtype
+    scale, zero_point = (_spread(item, x, axis, block_size) for item in (convert(scale, real), decoded(zero_point)))
+    if dtype in dtypes.SMALL_FLOATS:
+        ratio = ops.cast(ops.cast(x, real) / scale, "float32")
+        return convert(ops.where(ops.equal(zero_point, 0), ratio, ratio + zero_point), dtype, bool(saturate))
+    result = ops.quantize(ops.cast(x, real), scale, zero_point)
+    if dtype in dtypes.SMALL_INTEGERS:
+        return convert(ops.clip(result, ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max), dtype)
+    return result
 
 
 @onnx_op("DequantizeLinear")
@@ -62,15 +71,17 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    parameters = (_spread(item, x, axis, block_size) for item in (scale, _or_zero(zero_point, x.dtype)))
-    result = ops.dequantize(x, *parameters)
-    return ops.cast(result, dtype_of(output_dtype)) if output_dtype else result
+    scale, zero_point = (_spread(decoded(item), x, axis, block_size) for item in (scale, _or_zero(zero_point, x.dtype)))
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    if x.dtype in dtypes.SMALL_FLOATS:
+        return ops.cast((decoded(x) - zero_point) * ops.cast(scale, "float32"), dtype)
+    return ops.cast(ops.dequantize(decoded(x), scale if dtype == scale.dtype else widened(scale), zero_point), dtype)
 
 
 @onnx_op("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
-    flat = ops.reshape(x, [x.tensor.size])
-    low, high = ops.minimum(ops.reduce_min(flat), 0), ops.maximum(ops.reduce_max(flat), 0)
+    values = flat(x)
+    low, high = ops.minimum(ops.reduce_min(values), 0), ops.maximum(ops.reduce_max(values), 0)
     scale = ops.where(ops.equal(low, high), constant(1, x.dtype), (high - low) / 255)  # 1 as in ONNX Runtime
     zero_point = ops.quantize(-low, scale, constant(0, "uint8"))
     return ops.quantize(x, scale, zero_point), scale, zero_point

@@ -1,4 +1,4 @@
-"""Reductions, arg-max and running sums."""
+"""Reductions, arg-max and running sums and products."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from relaxvm import dtypes
-from relaxvm.frontend.registry import along_axis, fixed_ints, ints, onnx_op
+from relaxvm.frontend.axes import with_axes
+from relaxvm.frontend.registry import along_axis, flipped, ints, onnx_op
 from relaxvm.ir import ops
-from relaxvm.ir.axes import normalize_axes, normalize_axis
+from relaxvm.ir.axes import normalize_axis
 from relaxvm.ir.builder import checking
 from relaxvm.ir.graph import Value
 
@@ -49,14 +50,15 @@ _REDUCERS: dict[str, Reducer] = {
 
 def _register_reduction(name: str, reducer: Reducer) -> None:
     @onnx_op(name, since=13 if name == "ReduceSum" else 18)
-    def reduce(x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
-        given = [] if axes is None else fixed_ints(axes, "the axes")
-        return reducer(x, normalize_axes(given if given or noop_with_empty_axes else None, x.rank), bool(keepdims))
+    def reduce(x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+        if axes is None or axes.tensor.size == 0:
+            return reducer(x, () if noop_with_empty_axes else range(x.rank), bool(keepdims))
+        return with_axes(axes, x.rank, lambda chosen: reducer(x, chosen, bool(keepdims)))
 
     onnx_op(name)(lambda x, *, axes=None, keepdims=1: reduce(x, ints(axes), keepdims=keepdims))
 
 
-def _register_arg_reduction(name: str, reducer: Reducer) -> None:
+def _register_arg_reduction(name: str, reducer: Reducer) -> Callable[..., Value]:
     @onnx_op(name)
     def find(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
         axis = normalize_axis(axis, x.rank)
@@ -68,24 +70,27 @@ def _register_arg_reduction(name: str, reducer: Reducer) -> None:
             return ops.reduce_max(ops.where(is_best, positions, -1), axis, bool(keepdims))
         return ops.reduce_min(ops.where(is_best, positions, 2**62), axis, bool(keepdims))
 
+    return find
+
 
 for _name, _reducer in _REDUCERS.items():
     _register_reduction(_name, _reducer)
-_register_arg_reduction("ArgMax", ops.reduce_max)
+arg_max = _register_arg_reduction("ArgMax", ops.reduce_max)
 _register_arg_reduction("ArgMin", ops.reduce_min)
 
-onnx_op("GlobalAveragePool")(lambda x: ops.reduce_mean(x, range(2, x.rank), True))
-onnx_op("GlobalMaxPool")(lambda x: ops.reduce_max(x, range(2, x.rank), True))
+
+def _register_running(name: str, accumulate: Callable[[Value, int], Value], identity: int) -> None:
+    @onnx_op(name)
+    def run(x: Value, axis_input: Value, *, exclusive: int = 0, reverse: int = 0) -> Any:
+        def along(axes: Sequence[int]) -> Value:
+            (axis,) = axes
+            terms = flipped(x, axis) if reverse else x
+            if exclusive:
+                terms = ops.pad(terms, [(1, -1) if other == axis else (0, 0) for other in range(x.rank)], fill=identity)
+            return flipped(accumulate(terms, axis), axis) if reverse else accumulate(terms, axis)
+
+        return with_axes(axis_input, x.rank, along)
 
 
-@onnx_op("CumSum")
-def cumsum(x: Value, axis_input: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    (axis,) = normalize_axes(fixed_ints(axis_input, "the axis"), x.rank)
-
-    def flipped(value: Value) -> Value:
-        return ops.slice_axis(value, axis, 2**63, -(2**63), -1) if reverse else value
-
-    x = flipped(x)
-    if exclusive:
-        x = ops.pad(x, [(1, -1) if other == axis else (0, 0) for other in range(x.rank)])
-    return flipped(ops.cumsum(x, axis))
+_register_running("CumSum", ops.cumsum, 0)
+_register_running("CumProd", ops.cumprod, 1)

@@ -1,8 +1,9 @@
 """The table of ONNX operators, and the helpers that their converters share.
 
 A converter's positional parameters are the operator's inputs, and its keyword-only parameters are its
-attributes. Whatever a node has beyond them is refused, so nothing can go unread. A parameter named
-`outputs` receives the node's number of outputs.
+attributes. Whatever a node has beyond them is refused, so nothing can go unread; a converter with `**`
+passes those on to a function that is as strict. A parameter named `outputs` receives the node's number of
+outputs. An operator of another domain goes by `domain.Name`.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ import onnx
 from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.ir import ops
-from relaxvm.ir.builder import from_dims
+from relaxvm.ir.builder import as_value, from_dims
+from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Value
 
 Converter = Callable[..., Any]
@@ -52,11 +54,21 @@ def is_supported(element_type: int) -> bool:
         return False
 
 
-def fixed_ints(value: Value, what: str) -> list[int]:
-    numbers = ops.read_dims(value)
-    if not all(isinstance(number, int) for number in numbers):
-        raise Error(f"{what} must be known at compile time")
-    return [number for number in numbers if isinstance(number, int)]
+def widened(x: Value) -> Value:
+    """16-bit floats as float32, so that what is computed in several steps is rounded once."""
+    return ops.cast(x, "float32") if x.dtype in dtypes.HALVES else x
+
+
+def real(size: Dim, dtype: str = "float32") -> Value:
+    return ops.cast(as_value(size, "int64"), dtype)
+
+
+def flat(x: Value) -> Value:
+    return ops.reshape(x, [x.tensor.size])
+
+
+def flipped(x: Value, axis: int) -> Value:
+    return ops.slice_axis(x, axis, 2**63, -(2**63), -1)
 
 
 def as_scalar(value: Value) -> Value:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from relaxvm import dtypes
-from relaxvm.errors import Error, format_shape
-from relaxvm.frontend.registry import as_scalar, fixed_ints, ints, one_of, onnx_op
+from relaxvm.errors import Error
+from relaxvm.frontend.axes import on_every_axis, with_axes
+from relaxvm.frontend.registry import as_scalar, ints, one_of, onnx_op
 from relaxvm.ir import dims, ops
-from relaxvm.ir.axes import normalize_axes, normalize_axis
+from relaxvm.ir.axes import normalize_axis
 from relaxvm.ir.builder import as_value, checking, constant, contents, from_dims
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Value
@@ -24,9 +26,12 @@ def constant_node(
     value_floats: Any = None,
     value_int: Any = None,
     value_ints: Any = None,
+    sparse_value: Any = None,
 ) -> Value:
     numbers = [(value_float, "float32"), (value_floats, "float32"), (value_int, "int64"), (value_ints, "int64")]
-    (result,) = [constant(*pair) for pair in numbers if pair[0] is not None] + [value] * (value is not None)
+    (result,) = [constant(*pair) for pair in numbers if pair[0] is not None] + [
+        item for item in (value, sparse_value) if item is not None
+    ]
     return result
 
 
@@ -78,9 +83,9 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 
 @onnx_op("Squeeze", since=13)
-def squeeze(x: Value, axes: Value | None = None) -> Value:
+def squeeze(x: Value, axes: Value | None = None) -> Any:
     if axes is not None and axes.tensor.size != 0:
-        return ops.squeeze(x, fixed_ints(axes, "the axes"))
+        return with_axes(axes, x.rank, partial(ops.squeeze, x))
     # The result's rank is fixed now, so a dynamic size must not turn out to be 1.
     message = "a dynamic size of 1 in {} would change the result's rank; give the axes, or pin the shape"
     with checking() as check:
@@ -92,7 +97,9 @@ def squeeze(x: Value, axes: Value | None = None) -> Value:
 
 onnx_op("Squeeze")(lambda x, *, axes=None: squeeze(x, ints(axes)))
 onnx_op("Unsqueeze")(lambda x, *, axes: ops.unsqueeze(x, axes))
-onnx_op("Unsqueeze", since=13)(lambda x, axes: ops.unsqueeze(x, fixed_ints(axes, "the axes")))
+onnx_op("Unsqueeze", since=13)(
+    lambda x, axes: with_axes(axes, x.rank + len(ops.read_dims(axes)), partial(ops.unsqueeze, x))
+)
 onnx_op("Transpose")(lambda x, *, perm=None: ops.transpose(x, range(x.rank)[::-1] if perm is None else perm))
 onnx_op("Expand")(lambda x, shape: ops.broadcast(x, ops.read_dims(shape)))
 onnx_op("Concat")(lambda *parts, axis: ops.concat(parts, axis))
@@ -134,13 +141,12 @@ onnx_op("Split")(
 def pad(
     x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
-    sizes = ops.read_dims(pads)
-    chosen = normalize_axes(None if axes is None else fixed_ints(axes, "the axes"), x.rank)
-    if len(sizes) != 2 * len(chosen):
-        raise Error(f"{len(chosen)} axes cannot be padded by {format_shape(sizes)}")
-    pairs = dict(zip(chosen, zip(sizes, sizes[len(chosen) :], strict=False), strict=True))
+    count = x.rank if axes is None else axes.tensor.size
+    if pads.shape != (2 * count,):
+        raise Error(f"{count} axes cannot be padded by {pads.type}")
+    sides = (on_every_axis(ops.slice_axis(pads, 0, at, at + count), axes, [0] * x.rank) for at in (0, count))
     value = 0 if fill is None or fill.tensor.size == 0 else as_scalar(fill)
-    return ops.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, value)
+    return ops.pad(x, list(zip(*sides, strict=True)), mode, value)
 
 
 onnx_op("Pad", since=2)(

@@ -10,11 +10,14 @@ import onnx
 
 from relaxvm.errors import Error, format_shape
 from relaxvm.frontend.registry import dtype_of
+from relaxvm.ir.types import Container
 
 Sizes = list[int | str]
 
 
-def input_types(graph: onnx.GraphProto, pinned: Mapping[str, Sequence[Any]]) -> dict[str, tuple[str, Sizes]]:
+def input_types(
+    graph: onnx.GraphProto, pinned: Mapping[str, Sequence[Any]]
+) -> dict[str, tuple[str, Sizes] | Container]:
     """Pinning a named dimension in one input pins it in all. Initializers listed as inputs are constants."""
     constants = {tensor.name for tensor in graph.initializer}
     inputs = {info.name: info for info in graph.input if info.name not in constants}
@@ -23,21 +26,42 @@ def input_types(graph: onnx.GraphProto, pinned: Mapping[str, Sequence[Any]]) -> 
     for name in pinned:
         if name not in inputs:
             raise Error(f"cannot pin the shape of {name!r}: the model's inputs are {', '.join(map(repr, inputs))}")
-    types, values = {}, dict[str, int | str]()
+    types, containers, values = {}, {}, dict[str, int | str]()
     for name, info in inputs.items():
         try:
             if not info.type.HasField("tensor_type"):
-                raise Error("only tensors are supported")
+                containers[name] = container_type(info.type, pinned.get(name))
+                continue
             sizes = _declared_sizes(info, pinned.get(name))
             types[name] = dtype_of(info.type.tensor_type.elem_type), sizes
             if name in pinned:
                 _pin(sizes, pinned[name], values)
         except Error as error:
             raise Error(f"input '{name}': {error}") from None
-    return {
+    tensors = {
         name: (dtype, [values.get(size, size) if isinstance(size, str) else size for size in sizes])
         for name, (dtype, sizes) in types.items()
     }
+    return {name: containers.get(name) or tensors[name] for name in inputs}
+
+
+def container_type(type: onnx.TypeProto, pinned: Sequence[Any] | None = None) -> Container:
+    """`pinned` is the shape of each tensor in it."""
+    is_optional = type.HasField("optional_type")
+    type = type.optional_type.elem_type if is_optional else type
+    is_sequence = type.HasField("sequence_type")
+    type = type.sequence_type.elem_type if is_sequence else type
+    if not type.HasField("tensor_type"):
+        raise Error("only tensors, sequences of tensors, and optionals of either are supported")
+    shape = None
+    if type.tensor_type.HasField("shape") or pinned is not None:
+        sizes = _declared_sizes(onnx.ValueInfoProto(type=type), pinned)
+        if pinned is not None:
+            _pin(sizes, pinned, {})
+        shape = tuple(
+            int(size) if isinstance(size, Integral) else None for size in (sizes if pinned is None else pinned)
+        )
+    return Container(dtype_of(type.tensor_type.elem_type), shape, is_sequence, is_optional)
 
 
 def _declared_sizes(info: onnx.ValueInfoProto, given: Sequence[Any] | None) -> Sizes:

@@ -29,10 +29,15 @@ def normalize_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ..
     return result
 
 
-def slice_range(size: Dim, start: Dim, stop: Dim, step: int) -> tuple[Dim, Dim]:
+def slice_range(size: Dim, start: Dim, stop: Dim, step: Dim) -> tuple[Dim, Dim]:
     """The first position and the length of a slice. Negative bounds wrap, and all are clamped."""
     if step == 0:
         raise Error("a slice's step cannot be zero")
+    if not isinstance(step, int):
+        is_forward = dims.is_less(0, step)
+        both = zip(slice_range(size, start, stop, 1), slice_range(size, start, stop, -1), strict=True)
+        first, span = (forward * is_forward + backward * (1 - is_forward) for forward, backward in both)
+        return first, dims.ceildiv(dims.maximum(span, 0), dims.maximum(dims.maximum(step, -step), 1))
 
     def resolve(bound: Dim, low: Dim, high: Dim) -> Dim:
         if isinstance(bound, int) and abs(bound) >= _BEYOND_ANY_SIZE:
@@ -52,6 +57,12 @@ def permuted(items: Sequence[T], perm: Sequence[int]) -> tuple[T, ...]:
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def moved_last(axis: int, rank: int) -> tuple[int, ...]:
+    """The permutation that makes this axis the last."""
+    axis = normalize_axis(axis, rank)
+    return (*range(axis), *range(axis + 1, rank), axis)
 
 
 def channels_first(rank: int) -> tuple[int, ...]:

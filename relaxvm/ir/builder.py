@@ -17,7 +17,7 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol, Symbolic
 from relaxvm.ir.graph import Function, Node, Region, Value
 from relaxvm.ir.primitive import Kind, Primitive, Site, Typing
-from relaxvm.ir.types import TensorType, Type, symbols_in
+from relaxvm.ir.types import Container, TensorType, Type, symbols_in
 
 MAX_SHAPE_TENSOR_SIZE = 64  # larger integer tensors are data, not shapes
 _SMALL_CONSTANT_SIZE = 1 << 16
@@ -72,7 +72,7 @@ def attributed_to(*sources: Source) -> Iterator[None]:
 def constant(data: Any, dtype: Any = None) -> Value:
     """A constant tensor holding a copy of `data`."""
     try:
-        return adopt(np.array(data, dtype=dtype))
+        return adopt(np.array(data, dtype=dtypes.numpy_type(dtype) if isinstance(dtype, str) else dtype))
     except (ValueError, TypeError, OverflowError) as error:
         raise Error(f"cannot make a constant of {data!r}: {error}") from None
 
@@ -214,11 +214,14 @@ def trace_region(body: Callable[..., Any], params: Sequence[Value] = (), defines
 
 
 def trace_function(
-    name: str, inputs: Mapping[str, tuple[Any, Sequence[int | str]]], body: Callable[..., Any]
+    name: str, inputs: Mapping[str, tuple[Any, Sequence[int | str]] | Container], body: Callable[..., Any]
 ) -> Function:
     symbols: dict[str, Symbol] = {}
     params = []
     for input_name, spec in inputs.items():
+        if isinstance(spec, Container):
+            params.append(Value(spec, input_name))
+            continue
         try:
             dtype, sizes = spec
             shape = as_shape([symbols.setdefault(s, Symbol(s)) if isinstance(s, str) else s for s in sizes])
@@ -240,6 +243,6 @@ def trace_function(
 
     region = trace_region(named_body, params, list(symbols.values()))
     for result in region.results:
-        if not isinstance(result.type, TensorType):
+        if not isinstance(result.type, TensorType | Container):
             raise Error(f"function '{name}' must return tensors, but returns {result.type}")
     return Function(name, region, names or [f"output{number}" for number in range(len(region.results))])

@@ -29,4 +29,6 @@ def joined(labels: Sequence[str]) -> str:
 def _label(node: Node) -> str:
     if node.op in (ops.CONV, ops.POOL):
         return f"{node.attrs.get('method', '')}_{node.op.name}{len(node.attrs['window'])}d".lstrip("_")
+    if node.op is ops.CUMSUM:
+        return f"cum{node.attrs.get('method', 'sum')}"
     return str(node.attrs["method"] if node.op is ops.REDUCE else node.op.name)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TypeAlias
 
 from relaxvm import dtypes
-from relaxvm.errors import format_shape
+from relaxvm.errors import Error, format_shape
 from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim, Shape, Symbol, Symbolic
 
-Type: TypeAlias = "TensorType | TupleType | ClosureType"
+Type: TypeAlias = "TensorType | TupleType | ClosureType | Container"
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,43 @@ class TupleType:
 
     def __str__(self) -> str:
         return "(" + ", ".join(map(str, self.fields)) + ")"
+
+
+@dataclass(frozen=True)
+class Container:
+    """A sequence of tensors, an optional tensor, or an optional sequence."""
+
+    dtype: str
+    shape: tuple[int | None, ...] | None  # of each tensor in it, with None for what is unknown
+    is_sequence: bool = False
+    is_optional: bool = False
+    is_empty: bool = False  # for certain, so that `shape` means nothing
+
+    @staticmethod
+    def of(type: TensorType | Container) -> Container:
+        if isinstance(type, Container):
+            return type
+        return Container(type.dtype, tuple(size if isinstance(size, int) else None for size in type.shape))
+
+    def also_holding(self, other: Container) -> Container:
+        if other.dtype != self.dtype:
+            raise Error(f"{self} cannot hold {other.dtype}")
+        if self.is_empty or other.is_empty:
+            known = other if self.is_empty else self
+            return replace(self, shape=known.shape, is_empty=known.is_empty)
+        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
+            return replace(self, shape=None)
+        return replace(self, shape=tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)))
+
+    def described(self) -> tuple[str, tuple[int | str, ...]]:
+        """As a signature has it."""
+        dtype = f"sequence({self.dtype})" if self.is_sequence else self.dtype
+        shape = ("...",) if self.shape is None else tuple("?" if size is None else size for size in self.shape)
+        return f"optional({dtype})" if self.is_optional else dtype, shape
+
+    def __str__(self) -> str:
+        dtype, shape = self.described()
+        return dtype + format_shape(shape)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from relaxvm.vm.builtins import PREFIX
 from relaxvm.vm.bytecode import Call
 from relaxvm.vm.device import KernelCall
 from relaxvm.vm.machine import VirtualMachine
-from relaxvm.vm.memory import Storage
 from relaxvm.vm.notes import KernelNote, Notes
 from relaxvm.vm.report import Count, Ratio, Report, Row
 
@@ -26,19 +25,21 @@ class _Tally:
         self._kernels = kernels
         self.calls: list[tuple[Call, list[int], int]] = []  # with its integer operands, and the bytes that it moves
         self.allocated = 0
+        self._temporaries: set[str] = set()
         self._lives: list[list[int]] = []  # the first call, the last, and the size
         self._latest: dict[int, list[int]] = {}  # by address
         self._missing: dict[int, int] = {}  # likewise: the bytes yet to be written of a tensor made in parts
 
     def __call__(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
         result = perform()
-        if call.callee == PREFIX + "alloc_storage" and isinstance(result, Storage):
-            self.allocated += result.size
+        if call.callee == PREFIX + "alloc_storage" and not self._temporaries.intersection(args[1:]):
+            self.allocated += args[0]
+            self._temporaries.update(args[1:])
         if call.is_kernel:
             _, tensors, numbers = KernelCall.of(call, args)
             inputs, outputs = (tensors[:-1], tensors[-1:]) if call.writes_output else (tensors, result)
             note = self._kernels.get(call.callee, KernelNote())
-            part = note.written(outputs[0].numpy()).nbytes if note.part else 0
+            part = note.written(outputs[0].numpy(), numbers).nbytes if note.part else 0
             written, now = part or sum(tensor.nbytes for tensor in outputs), len(self.calls)
             # A lookup reads no more of its table than it needs.
             read = sum(min(tensor.nbytes, written) if call.lookups else tensor.nbytes for tensor in inputs)

@@ -165,7 +165,7 @@ class _Checker:
             check.accumulated_error, _, check.non_finite = _errors(ours, counterpart.original)
             self._by_call[id(call.call)], self._unchecked, self._graphs = check, [], ""
         else:
-            ours = self._kernels[check.name].written(ours)
+            ours = self._kernels[check.name].written(ours, call.numbers)
             check.non_finite = int((~np.isfinite(ours)).sum())
             self._unchecked.append(check)
         if self._save:

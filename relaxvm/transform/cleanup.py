@@ -10,7 +10,7 @@ from relaxvm.ir import aliases, ops
 from relaxvm.ir.builder import CHECK, attributed_to, collecting, emit
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.primitive import Kind
-from relaxvm.ir.types import symbols_in
+from relaxvm.ir.types import Container, symbols_in
 
 _COMPARED_BY_CONTENT = 256  # bytes; larger constants are the same only if they are one value
 
@@ -52,7 +52,8 @@ def _merge_duplicates(region: Region, seen: ChainMap[Hashable, Node], merged: di
         node.inputs = [merged.get(value, value) for value in node.inputs]
         for inner in node.regions:
             _merge_duplicates(inner, seen.new_child(), merged)
-        first = node if node.regions or node.defines else seen.setdefault(_identity(node), node)
+        is_unique = node.regions or node.defines or node.op is ops.RANDOM
+        first = node if is_unique else seen.setdefault(_identity(node), node)
         if first is node:
             kept.append(node)
         elif node.op is not CHECK:
@@ -76,14 +77,13 @@ def _identity(node: Node) -> Hashable:
 
 def separate_results(body: Region) -> None:
     """Outputs belong to the caller, so each must be written by a kernel into a storage of its own."""
-    taken: set[Value] = set()
+    written = {
+        node.output for node in body.nodes if node.op.kind is not Kind.VM or node.op in (*ops.KERNELS, ops.ASSEMBLE)
+    }
     for position, result in enumerate(body.results):
-        stored = result
-        while view := stored.producer(ops.RESHAPE):
-            stored = view.inputs[0]
-        node = stored.node
-        if stored in taken or node is None or (node.op.kind is Kind.VM and node.op not in (*ops.KERNELS, ops.ASSEMBLE)):
+        stored = ops.viewed(result)
+        if stored not in written and not isinstance(result.type, Container):
             with collecting() as nodes, attributed_to(*(result.node.sources if result.node else ())):
                 body.results[position] = emit(ops.COPY, result)
             body.nodes += nodes
-        taken.add(stored)
+        written.discard(stored)

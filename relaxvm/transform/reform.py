@@ -13,7 +13,12 @@ from relaxvm.transform.rewrite import Uses, rewrite
 
 def reform(body: Region) -> None:
     rewrite(
-        body, {ops.multiply.op: [_reform_gelu], ops.divide.op: [_reform_layer_norm], ops.MATMUL: [_reform_attention]}
+        body,
+        {
+            ops.multiply.op: [_reform_gelu],
+            ops.divide.op: [_reform_layer_norm],
+            ops.MATMUL: [_reform_attention, _mask_rows_last],
+        },
     )
 
 
@@ -67,3 +72,15 @@ def _reform_attention(node: Node, uses: Uses) -> Value | None:
     if operands[1].data is not None or operands[2].data is not None:
         return None  # constant weights are better packed, as an ordinary product
     return emit(ops.ATTENTION, *operands, scale=factor / divisor, nan_to_zero=nan_to_zero)
+
+
+_IS_MASKED = Pattern()
+_MASKED_ATTENTION = Match(ops.MATMUL, Match(ops.WHERE, _IS_MASKED, 0, _SOFTMAX), _VALUE)
+
+
+def _mask_rows_last(node: Node, uses: Uses) -> Value | None:
+    """ONNX's own Attention zeroes whole rows of its weights, which are as well zeroed in the result."""
+    found = _MASKED_ATTENTION.match(node.output)
+    if found is None or found[_IS_MASKED].shape[-1:] != (1,) or uses[node.inputs[0]] > 1:
+        return None
+    return ops.where(found[_IS_MASKED], 0, found[_SOFTMAX] @ found[_VALUE])

@@ -11,7 +11,7 @@ from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.vm.bytecode import TensorSpec
 
-_DTYPES = {name: np.dtype(name) for name in dtypes.ALL}
+_DTYPES = {name: np.dtype(name) for name in dtypes.ALL if name != "bfloat16"}  # the others take the slow way
 _DENSE = 0x101  # NumPy's flags for C-contiguous and aligned
 
 
@@ -33,6 +33,12 @@ def check_count(specs: Sequence[TensorSpec], args: Sequence[Any]) -> None:
         raise Error(f"{fault}; {_expected(specs)}")
 
 
+def require_tensors(specs: Sequence[TensorSpec]) -> None:
+    for spec in specs:
+        if spec.is_container:
+            raise Error(f"'{spec.name}' is of type {spec.dtype}, which only a VirtualMachine in Python can pass")
+
+
 def check_dtype(spec: TensorSpec, dtype: str) -> None:
     if dtype != spec.dtype:
         raise Error(
@@ -47,7 +53,7 @@ def as_arrays(specs: Sequence[TensorSpec], args: Sequence[Any]) -> list[np.ndarr
     arrays = list(args)
     for position, spec in enumerate(specs):
         arg = arrays[position]
-        if not (type(arg) is np.ndarray and arg.dtype is _DTYPES[spec.dtype] and arg.flags.num & _DENSE == _DENSE):
+        if not (type(arg) is np.ndarray and arg.dtype is _DTYPES.get(spec.dtype) and arg.flags.num & _DENSE == _DENSE):
             arrays[position] = _convert(spec, arg)
     return arrays
 
@@ -57,6 +63,7 @@ def _expected(specs: Sequence[TensorSpec]) -> str:
 
 
 def _convert(spec: TensorSpec, arg: Any) -> np.ndarray:
+    require_tensors([spec])
     try:
         if isinstance(arg, np.ndarray | np.generic):
             array = np.asarray(arg)
@@ -69,13 +76,15 @@ def _convert(spec: TensorSpec, arg: Any) -> np.ndarray:
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise Error(f"input '{spec.name}' cannot be read: {error}") from None
     check_dtype(spec, array.dtype.name)
-    return np.require(array, spec.dtype, ["C", "A"])
+    return np.require(array, dtypes.numpy_type(spec.dtype), ["C", "A"])
 
 
 def _from_python(numbers: Any, dtype: str) -> np.ndarray:
     """Python numbers have no width of their own, so they take the model's, if they are of its kind."""
     array = np.array(numbers)
-    kinds = {"b": "b", "f": "iuf"}.get(np.dtype(dtype).kind, "iu")
+    kinds = "b" if dtype == "bool" else "iuf" if "float" in dtype else "iu"
     return (
-        np.array(array.tolist(), dtype).reshape(array.shape) if array.dtype.kind in kinds or not array.size else array
+        np.array(array.tolist(), dtypes.numpy_type(dtype)).reshape(array.shape)
+        if array.dtype.kind in kinds or not array.size
+        else array
     )

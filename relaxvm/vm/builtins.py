@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from relaxvm import dtypes
 from relaxvm.errors import Error, format_shape
 from relaxvm.vm.device import Device
@@ -24,8 +26,9 @@ Shape = tuple[int, ...]
 
 class Machine(Protocol):
     device: Device
+    streams: dict[str, np.random.Generator]
 
-    def allocate(self, size: int) -> Storage: ...
+    def allocate(self, size: int, temporary: str | None = None) -> Storage: ...
     def invoke(self, name: str, args: Sequence[Any]) -> tuple[Tensor, ...]: ...
 
 
@@ -71,8 +74,9 @@ BUILTINS.update({PREFIX + name: Builtin(function, False, True) for name, functio
 
 
 @builtin(takes_machine=True)
-def alloc_storage(machine: Machine, size: int) -> Storage:
-    return machine.allocate(size)
+def alloc_storage(machine: Machine, size: int, temporary: str | None = None) -> Storage:
+    """A temporary is no longer in use by the time that one of its name is next asked for."""
+    return machine.allocate(size, temporary)
 
 
 @builtin()
@@ -85,7 +89,7 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return Tensor(tensor.storage, tensor.dtype, tuple(shape))
 
 
-def _fits(shape: Shape, expected: Sequence[int | str]) -> bool:
+def fits(shape: Shape, expected: Sequence[int | str]) -> bool:
     return len(shape) == len(expected) and all(
         isinstance(want, str) or want == size for want, size in zip(expected, shape, strict=True)
     )
@@ -97,7 +101,7 @@ def check_inputs(specs: Sequence[tuple[str, Sequence[int | str]]], *tensors: Ten
     first_seen: dict[str, tuple[str, Shape, int]] = {}
     for (name, expected), tensor in zip(specs, tensors, strict=True):
         shape = tensor.shape
-        if not _fits(shape, expected):
+        if not fits(shape, expected):
             raise Error(f"input '{name}' has shape {format_shape(shape)}, but the model needs {format_shape(expected)}")
         for dim, size in zip(expected, shape, strict=True):
             if isinstance(dim, str):
@@ -112,7 +116,7 @@ def check_inputs(specs: Sequence[tuple[str, Sequence[int | str]]], *tensors: Ten
 @builtin()
 def check_result(tensor: Tensor, dtype: str, expected: Sequence[int | str]) -> None:
     """Kernels trust the type that a library promised for its result."""
-    if tensor.dtype != dtype or not _fits(tensor.shape, expected):
+    if tensor.dtype != dtype or not fits(tensor.shape, expected):
         raise Error(f"its result is {tensor}, but was expected to be {dtype}{format_shape(expected)}")
 
 

@@ -90,6 +90,11 @@ class TensorSpec(NamedTuple):
     dtype: str
     shape: tuple[int | str, ...]
 
+    @property
+    def is_container(self) -> bool:
+        """Whether it is a sequence or an optional."""
+        return self.dtype.endswith(")")
+
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{format_shape(self.shape)}"
 

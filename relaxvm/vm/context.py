@@ -6,57 +6,84 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from relaxvm.vm import arguments
-from relaxvm.vm.bytecode import Function
+import numpy as np
+
+from relaxvm.vm import arguments, containers
+from relaxvm.vm.bytecode import Function, TensorSpec
 from relaxvm.vm.device import Device
 from relaxvm.vm.executable import Executable
-from relaxvm.vm.interpreter import Interpreter, Observer
+from relaxvm.vm.interpreter import Interpreter, Observer, Program
 from relaxvm.vm.libraries import Libraries
 from relaxvm.vm.memory import Storage, Tensor, address_of
-from relaxvm.vm.replay import Plan, Recording, is_replayable
+from relaxvm.vm.replay import MAX_CALLS, Plan, Recording, TooLong, is_replayable
 
 MAX_PLANS = 256
+
+Streams = dict[str, "np.random.Generator"]
 
 
 class Context:
     """As it stands, it serves a device that reads and writes the caller's arrays."""
 
-    def __init__(self, executable: Executable, device: Device) -> None:
+    def __init__(self, executable: Executable, device: Device, streams: Streams | None = None) -> None:
         self.executable, self.device = executable, device
+        self.streams = {} if streams is None else streams  # of seeded random numbers
         self.libraries = Libraries(executable, device)
         self.replayable = {name for name in executable._functions if is_replayable(executable, name)}
         self.arena = Storage(0)
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self.temporaries: dict[str, Storage] = {}  # of interpreted calls
+        self._programs: dict[str, Program] = {}
+        self._plans: dict[tuple[Any, ...], Plan | None] = {}
 
     def call(self, function: Function, args: Sequence[Any], observer: Observer | None) -> list[Any]:
-        name, arrays = function.name, arguments.as_arrays(function.inputs, args)
-        if observer or name not in self.replayable:
-            return [tensor.numpy() for tensor in self.interpret(name, [*map(Tensor.of, arrays)], observer)]
-        plan = self._plans.get((name, *[array.shape for array in arrays])) or self.plan(name, [*map(Tensor.of, arrays)])
-        outputs = plan.new_host_outputs()
-        plan.bind(map(address_of, arrays + outputs))
-        plan.batch.run()
-        return outputs
+        name = function.name
+        if not observer and name in self.replayable:
+            arrays = arguments.as_arrays(function.inputs, args)
+            plan = self._plans.get((name, *[array.shape for array in arrays]))
+            if plan := plan or self.plan(name, [*map(Tensor.of, arrays)]):
+                outputs = plan.new_host_outputs()
+                plan.bind(map(address_of, arrays + outputs))
+                plan.batch.run()
+                return outputs
+        with self.receiving(function, args) as inputs:
+            return [*map(containers.delivered, function.outputs, self.interpret(name, inputs, observer))]
 
     @contextmanager
     def receiving(self, function: Function, args: Sequence[Any]) -> Iterator[list[Tensor]]:
         """The arguments as tensors on the device, which is ready for use inside the block."""
-        yield [*map(Tensor.of, arguments.as_arrays(function.inputs, args))]
+        arguments.check_count(function.inputs, args)
+        yield [containers.received(*pair, self.receive) for pair in zip(function.inputs, args, strict=True)]
+
+    def receive(self, spec: TensorSpec, arg: Any) -> Tensor:
+        return self.device.upload(*arguments.as_arrays([spec], [arg]))
+
+    def program(self, name: str) -> Program:
+        if name not in self._programs:
+            self._programs[name] = Program(self.executable._function(name), self.device.constants)
+        return self._programs[name]
 
     def interpret(self, name: str, inputs: Sequence[Tensor], observer: Observer | None) -> tuple[Tensor, ...]:
         return Interpreter(self, observer).invoke(name, inputs)
 
     def make_room(self, recording: Recording) -> None:
         if recording.arena_size > self.arena.size:
+            # With room to spare if it has had to grow before, as it does for each token of a text.
+            size = max(recording.arena_size, self.arena.size * 5 // 4)
             self._plans.clear()
             self.arena = Storage(0)  # first, so that the old arena and the new need not both fit
-            self.arena = self.device.allocate(recording.arena_size)
+            self.arena = self.device.allocate(size)
 
-    def plan(self, name: str, inputs: Sequence[Tensor]) -> Plan:
+    def plan(self, name: str, inputs: Sequence[Tensor]) -> Plan | None:
+        """None if the function must be interpreted."""
+        if name not in self.replayable:
+            return None
         key = (name, *[tensor.shape for tensor in inputs])
         if key not in self._plans:
-            plan = self._new_plan(Recording(self, name, inputs, None))
-            if len(self._plans) >= MAX_PLANS:
+            try:
+                plan = self._new_plan(Recording(self, name, inputs, None))
+            except TooLong:
+                plan = None
+            while len(self._plans) >= MAX_PLANS or sum(old.length for old in self._plans.values() if old) > MAX_CALLS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
         return self._plans[key]

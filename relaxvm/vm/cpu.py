@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,6 +48,24 @@ class Cpu(Device):
                 raise lookup_error(calls[failed - 1].call, *self._status)
 
         return [run]
+
+    def launch_alone(self, call: KernelCall) -> Step:
+        def run() -> None:
+            if call.is_empty:
+                return
+            workspace, kernel = (
+                self.workspace(self.threads * call.numbers[-1]),
+                self._library.addresses[call.call.callee],
+            )
+            table = [1, workspace, self._pool, ctypes.addressof(self._status), kernel, 0, 0]
+            words = array("q", table + [tensor.storage.address for tensor in call.tensors] + call.numbers)
+            address = words.buffer_info()[0]
+            words[len(table) - 2] = buffers = address + 8 * len(table)
+            words[len(table) - 1] = buffers + 8 * len(call.tensors)
+            if native.runtime().replay(address):
+                raise lookup_error(call.call, *self._status)
+
+        return run
 
     def finish(self) -> None:
         """Calls have finished by the time they return."""

@@ -27,7 +27,7 @@ class KernelCall(NamedTuple):
 
     @staticmethod
     def of(call: Call, args: Sequence[Any]) -> KernelCall:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        tensors = [arg for arg in args if type(arg) is Tensor]
         return KernelCall(call, tensors, list(args[len(tensors) :]))
 
     @property
@@ -80,6 +80,10 @@ class Device(ABC):
     @abstractmethod
     def launches(self, calls: Sequence[KernelCall], arguments: Sequence[int]) -> list[Step]:
         """Steps that run generated kernels. Each call's arguments are 8-byte words at its address in `arguments`."""
+
+    def launch_alone(self, call: KernelCall) -> Step | None:
+        """A quicker way to run one generated kernel once, and to raise its error, if the device has one."""
+        return None
 
     @abstractmethod
     def finish(self) -> None:

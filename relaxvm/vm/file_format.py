@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxvm import files
+from relaxvm import dtypes, files
 from relaxvm.errors import Error, Source
 from relaxvm.vm import memory
 from relaxvm.vm.bytecode import (
@@ -29,7 +29,7 @@ from relaxvm.vm.bytecode import (
 from relaxvm.vm.executable import Executable, Kernel, Offload, Platform, Refusal
 
 MAGIC = b"\x89RVM\r\n\x1a\n"
-VERSION = 3
+VERSION = 4
 
 # The magic, the version, the CRC-32 of all that follows, the manifest's size and the data's size.
 _HEADER = struct.Struct("<8sIIQQ")
@@ -126,7 +126,10 @@ def _decode(manifest: dict[str, Any], data: np.ndarray) -> Executable:
         Platform(platform["description"], platform["triple"], tuple(platform["features"])),
         {entry["name"]: _decode_function(entry) for entry in manifest["functions"]},
         {entry["name"]: Kernel(entry["symbol"], section(entry).tobytes()) for entry in manifest["kernels"]},
-        [section(entry).view(entry["dtype"]).reshape(entry["shape"]) for entry in manifest["constants"]],
+        [
+            section(entry).view(dtypes.numpy_type(entry["dtype"])).reshape(entry["shape"])
+            for entry in manifest["constants"]
+        ],
         {kind: section(entry).tobytes() for kind, entry in manifest["images"].items()},
         {
             entry["name"]: Offload(entry["backend"], entry["spec"] if "spec" in entry else section(entry).tobytes())

@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relaxvm.errors import Error
+from relaxvm.vm import array_builtins, containers  # noqa: F401 (they add to the builtins)
 from relaxvm.vm.builtins import BUILTINS
-from relaxvm.vm.bytecode import Call, Goto, If, Literal, Operand, Register
+from relaxvm.vm.bytecode import Call, Constant, Function, Goto, If, Instruction, Operand, Register, Ret
 from relaxvm.vm.device import KernelCall
 from relaxvm.vm.launch import Batch
 from relaxvm.vm.memory import Storage, Tensor
@@ -21,16 +22,59 @@ if TYPE_CHECKING:
 Observer = Callable[[Call, list[Any], Callable[[], Any]], Any]
 
 
+class _Step(NamedTuple):
+    instruction: Any
+    read: Callable[[list[Any]], Any]  # the operands, from the registers
+    builtin: Callable[..., Any] | None  # if it needs nothing but its operands
+    result: int
+
+
+class Program:
+    """A function, decoded once. Literals and constants have registers too, so that one call reads all operands."""
+
+    def __init__(self, function: Function, constants: Sequence[Tensor]) -> None:
+        self._constants, self._discarded = constants, function.registers
+        self.registers: list[Any] = [None] * (function.registers + 1)
+        self.steps = [self._decode(instruction) for instruction in function.code]
+
+    def _decode(self, instruction: Instruction) -> _Step:
+        if not isinstance(instruction, Call):
+            return _Step(instruction, self._reader(instruction.values if isinstance(instruction, Ret) else ()), None, 0)
+        builtin = BUILTINS[instruction.callee] if instruction.kind == "builtin" else None
+        function = builtin.function if builtin and not builtin.takes_machine else None
+        result = self._discarded if instruction.result is None else instruction.result.number
+        return _Step(instruction, self._reader(instruction.args), function, result)
+
+    def _reader(self, operands: Sequence[Operand]) -> Callable[[list[Any]], Any]:
+        places = []
+        for operand in operands:
+            places.append(operand.number if isinstance(operand, Register) else len(self.registers))
+            if not isinstance(operand, Register):
+                self.registers.append(self._constants[operand.number] if isinstance(operand, Constant) else operand[0])
+        if len(places) > 1:
+            return operator.itemgetter(*places)
+        return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 class Interpreter:
     def __init__(self, context: Context, observer: Observer | None = None) -> None:
-        self.executable, self.device, self.libraries = context.executable, context.device, context.libraries
-        self.observer = observer
+        self.context, self.device, self.observer = context, context.device, observer
+        self.streams = context.streams
 
-    def allocate(self, size: int) -> Storage:
-        return self.device.allocate(size)
+    def allocate(self, size: int, temporary: str | None = None) -> Storage:
+        """A temporary's memory is kept for the next time that it is asked for, since fresh pages are slow."""
+        if temporary is None:
+            return self.device.allocate(size)
+        kept = self.context.temporaries
+        if temporary not in kept or kept[temporary].size < size:
+            kept.pop(temporary, None)
+            kept[temporary] = self.device.allocate(size)
+        return kept[temporary]
 
     def prepare_kernel(self, call: KernelCall) -> Callable[[], None]:
-        batch = Batch(self.device, self.libraries, [call], operator.attrgetter("address"))
+        if not call.call.is_offloaded and (step := self.device.launch_alone(call)):
+            return step
+        batch = Batch(self.device, self.context.libraries, [call], operator.attrgetter("address"))
 
         def run_and_check() -> None:
             batch.run()
@@ -38,53 +82,46 @@ class Interpreter:
 
         return run_and_check if call.call.lookups else batch.run
 
-    def invoke(self, name: str, args: Sequence[Any]) -> tuple[Tensor, ...]:
-        function = self.executable._function(name)
-        registers: list[Any] = [*args, *[None] * (function.registers - len(args))]
-        constants = self.device.constants
-
-        def read(operands: Sequence[Operand]) -> list[Any]:
-            return [
-                registers[item[0]]
-                if type(item) is Register
-                else item[0]
-                if type(item) is Literal
-                else constants[item[0]]
-                for item in operands
-            ]
-
-        position = 0
+    def invoke(self, name: str, args: Sequence[Any]) -> tuple[Any, ...]:
+        program, is_watched = self.context.program(name), self.observer is not None
+        steps, registers, position = program.steps, program.registers.copy(), 0
+        registers[: len(args)] = args
         while True:
-            instruction = function.code[position]
-            if isinstance(instruction, Call):
-                result = self._call(instruction, read(instruction.args))
-                if instruction.result is not None:
-                    registers[instruction.result.number] = result
-                position += 1
-            elif isinstance(instruction, If):
-                position += 1 if registers[instruction.condition.number] else instruction.offset
-            elif isinstance(instruction, Goto):
-                position += instruction.offset
+            instruction, read, builtin, result = steps[position]
+            position += 1
+            if builtin and not is_watched:
+                try:
+                    registers[result] = builtin(*read(registers))
+                except Error as error:
+                    raise _blamed(instruction, error) from None
+            elif type(instruction) is Call:
+                registers[result] = self._call(instruction, read(registers))
+            elif type(instruction) is If:
+                position += 0 if registers[instruction.condition.number] else instruction.offset - 1
+            elif type(instruction) is Goto:
+                position += instruction.offset - 1
             else:
-                return tuple(read(instruction.values))
+                return tuple(read(registers))
 
-    def _call(self, call: Call, args: list[Any]) -> Any:
+    def _call(self, call: Call, args: Sequence[Any]) -> Any:
         perform: Callable[[], Any]
-        if call.writes_output:
-            perform = self.prepare_kernel(KernelCall.of(call, args))
-        elif call.is_offloaded:
-            perform = partial(self.libraries.evaluate, call, args)
-        elif self.observer is None:
-            return self._call_in_python(call, args)
-        else:
+        if not call.is_kernel:
             perform = partial(self._call_in_python, call, args)
-        return self.observer(call, args, perform) if self.observer else perform()
+        elif call.result is None:
+            perform = self.prepare_kernel(KernelCall.of(call, args))
+        else:
+            perform = partial(self.context.libraries.evaluate, call, args)
+        return self.observer(call, list(args), perform) if self.observer else perform()
 
-    def _call_in_python(self, call: Call, args: list[Any]) -> Any:
+    def _call_in_python(self, call: Call, args: Sequence[Any]) -> Any:
         try:
             if call.kind == "function":
                 return self.invoke(call.callee, args)
             function, takes_machine, _ = BUILTINS[call.callee]
             return function(self, *args) if takes_machine else function(*args)
         except Error as error:
-            raise (Error(f"{call.nodes[0]}: {error}") if call.nodes else error) from None
+            raise _blamed(call, error) from None
+
+
+def _blamed(call: Call, error: Error) -> Error:
+    return Error(f"{call.nodes[0]}: {error}") if call.nodes else error

@@ -11,7 +11,7 @@ from relaxvm.errors import Error
 from relaxvm.vm import arguments, native, profiler, timing
 from relaxvm.vm.builtins import BUILTINS
 from relaxvm.vm.bytecode import Call, Function
-from relaxvm.vm.context import Context
+from relaxvm.vm.context import Context, Streams
 from relaxvm.vm.cpu import Cpu
 from relaxvm.vm.device import HOST
 from relaxvm.vm.executable import Executable
@@ -78,7 +78,7 @@ class VirtualMachine:
 
         Tensors come as read-only arrays, which are valid until the callback returns. A kernel's last
         argument is its output, which is also its result; before any call the result is None. Of a
-        concatenation, it is only the part that this kernel writes.
+        concatenation or a stack, it is only the part that this kernel writes.
         """
         if callback is not None and not callable(callback):
             raise Error(f"an instrument must be callable, but got {type(callback).__name__}")
@@ -115,7 +115,8 @@ def _cpu_contexts(exe: Executable, device: str | None, threads: int, cuda_graph:
         raise Error("the executable was compiled for the CPU, so it cannot be run as a CUDA graph")
     constants = [Tensor.of(array) for array in exe._constants]
     library = native.Library(exe._platform, exe._kernels)
-    return lambda: Context(exe, Cpu(library, constants, threads))
+    streams: Streams = {}
+    return lambda: Context(exe, Cpu(library, constants, threads), streams)
 
 
 def _gpu_contexts(exe: Executable, device: str | None, threads: int, cuda_graph: bool) -> Callable[[], Context]:
@@ -135,7 +136,8 @@ def _call_instrumented(
         """Read each time, because a GPU's tensors come as copies."""
         if not call.writes_output:
             return tuple(shown)
-        return *shown[:-1], kernels.get(call.callee, KernelNote()).written(_for_instrument(args[len(shown) - 1]))
+        note = kernels.get(call.callee, KernelNote())
+        return *shown[:-1], note.written(_for_instrument(args[len(shown) - 1]), args[len(shown) :])
 
     callback(call.callee, True, with_output(), None)
     result, after = perform(), with_output()

@@ -32,7 +32,7 @@ def aligned_bytes(size: int) -> np.ndarray:
 
 def as_array(buffer: np.ndarray, dtype: str | np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     try:
-        return np.ndarray(shape, dtype, buffer)
+        return np.ndarray(shape, dtypes.numpy_type(dtype) if isinstance(dtype, str) else dtype, buffer)
     except ValueError:
         raise Error(f"cannot make a tensor of shape {format_shape(shape)}") from None
 
@@ -67,7 +67,7 @@ class Tensor(NamedTuple):
 
     @staticmethod
     def of(array: np.ndarray) -> Tensor:
-        return Tensor(Storage(array.nbytes, array), array.dtype.name, array.shape)
+        return Tensor(Storage(array.nbytes, array), dtypes.name_of(array.dtype), array.shape)
 
     @property
     def nbytes(self) -> int:

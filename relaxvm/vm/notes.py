@@ -24,17 +24,17 @@ class KernelNote:
     flops: Formula = 0
     graph: str = ""
     tir: str = ""
-    part: Sequence[int] = ()  # the axis, first index and length of what it writes, if that is not all of its output
+    part: Sequence[Formula] = ()  # the axis, first index and length of what it writes, if that is not all of its output
     saving: float = 1  # how many times fewer multiplications it does than `flops` counts
 
     @property
     def settings(self) -> str:
         return ",".join(f"{name}={value}" for name, value in self.config.items())
 
-    def written(self, output: np.ndarray) -> np.ndarray:
+    def written(self, output: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
         if not self.part:
             return output
-        axis, first, length = self.part
+        axis, first, length = (evaluate(formula, numbers) for formula in self.part)
         return output[*[slice(None)] * axis, first : first + length]
 
 

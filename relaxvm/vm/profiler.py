@@ -14,7 +14,7 @@ from relaxvm.vm.bytecode import Call
 from relaxvm.vm.context import Context
 from relaxvm.vm.device import HOST, Clock
 from relaxvm.vm.memory import Tensor
-from relaxvm.vm.replay import Plan, Recording
+from relaxvm.vm.replay import Plan, Recording, TooLong
 from relaxvm.vm.report import Count, Duration, Percent, Report
 
 # The calls that these make have rows of their own; the rest only pass registers around.
@@ -52,8 +52,11 @@ class _Stopwatch:
 
 
 def profile(context: Context, name: str, inputs: Sequence[Tensor], repeat: int, warmup: int) -> Report:
-    measure = _time_replays if name in context.replayable else _time_interpretations
-    runs = measure(context, name, inputs, warmup + repeat)[warmup:]
+    try:
+        measure = _time_replays if name in context.replayable else _time_interpretations
+        runs = measure(context, name, inputs, warmup + repeat)[warmup:]
+    except TooLong:
+        runs = _time_interpretations(context, name, inputs, warmup + repeat)[warmup:]
     rows = runs[-1].rows
     runs = [run for run in runs if run.rows == rows]  # random numbers may take a run down another path
     samples = np.array([run.microseconds for run in runs])

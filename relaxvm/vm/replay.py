@@ -1,7 +1,8 @@
 """Runs a function without interpreting it again, when its input shapes have been seen before.
 
 A function whose calls depend on shapes alone is interpreted once per set of input shapes, with its
-kernels recorded instead of run. From then on a call is one loop over the recorded kernels.
+kernels recorded instead of run, and its scans unrolled. From then on a call is one loop over the
+recorded kernels.
 """
 
 from __future__ import annotations
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from relaxvm import dtypes
 from relaxvm.vm import memory
 from relaxvm.vm.builtins import BUILTINS
-from relaxvm.vm.bytecode import Call, Ret
+from relaxvm.vm.bytecode import Call
 from relaxvm.vm.device import KernelCall
 from relaxvm.vm.executable import Executable
 from relaxvm.vm.interpreter import Interpreter, Observer
@@ -23,6 +25,7 @@ from relaxvm.vm.memory import Storage, Tensor
 if TYPE_CHECKING:
     from relaxvm.vm.context import Context
 
+MAX_CALLS = 1 << 16
 _WORTH_ALIGNING = 1 << 16  # bytes; for less, aligning an output costs more than it saves
 
 
@@ -32,8 +35,14 @@ def is_replayable(executable: Executable, name: str) -> bool:
             return is_replayable(executable, call.callee)
         return BUILTINS[call.callee].replayable if call.kind == "builtin" else call.writes_output
 
-    code = executable._function(name).code
-    return all(allows(item) if isinstance(item, Call) else isinstance(item, Ret) for item in code)
+    # Without builtins that read data, every jump depends on shapes alone.
+    function = executable._function(name)
+    has_containers = any(spec.is_container for spec in function.inputs + function.outputs)
+    return not has_containers and all(map(allows, function.calls()))
+
+
+class TooLong(Exception):
+    """A loop makes too many calls to be worth keeping."""
 
 
 class Recording(Interpreter):
@@ -42,24 +51,27 @@ class Recording(Interpreter):
     def __init__(self, context: Context, name: str, inputs: Sequence[Tensor], observer: Observer | None) -> None:
         super().__init__(context, observer)
         self.calls: list[KernelCall] = []
-        self._storages: list[Storage] = []
+        self._storages: dict[object, Storage] = {}
         self.inputs = [tensor._replace(storage=Storage(tensor.nbytes)) for tensor in inputs]
         self.outputs = self.invoke(name, self.inputs)
         self.arena_offsets: dict[Storage, int] = {}
         self.arena_size = 0
         returned = {tensor.storage for tensor in self.outputs}
-        self.place_in_arena(storage for storage in self._storages if storage not in returned)
+        self.place_in_arena(storage for storage in self._storages.values() if storage not in returned)
 
     def place_in_arena(self, storages: Iterable[Storage]) -> None:
         for storage in storages:
             self.arena_offsets[storage] = self.arena_size
             self.arena_size += storage.size + -storage.size % self.device.alignment
 
-    def allocate(self, size: int) -> Storage:
-        self._storages.append(Storage(size))
-        return self._storages[-1]
+    def allocate(self, size: int, temporary: str | None = None) -> Storage:
+        storage = self._storages.setdefault(temporary or len(self._storages), Storage(size))
+        storage.size = max(storage.size, size)
+        return storage
 
     def prepare_kernel(self, call: KernelCall) -> Callable[[], None]:
+        if len(self.calls) >= MAX_CALLS:
+            raise TooLong
         return lambda: self.calls.append(call)
 
 
@@ -70,9 +82,9 @@ class Plan:
         offsets, arena = recording.arena_offsets, context.arena.address
         self.address: Callable[[Storage], int] = lambda item: arena + offsets[item] if item in offsets else item.address
         self.batch = Batch(context.device, context.libraries, calls, self.address)
-        self.inputs, self.outputs = recording.inputs, recording.outputs
+        self.inputs, self.outputs, self.length = recording.inputs, recording.outputs, len(calls)
         self._allocators = [
-            (_allocator(tensor.nbytes), tensor.shape, np.dtype(tensor.dtype)) for tensor in self.outputs
+            (_allocator(tensor.nbytes), tensor.shape, dtypes.numpy_type(tensor.dtype)) for tensor in self.outputs
         ]
         self._slots = [self.batch.slots.get(tensor.storage, []) for tensor in (*self.inputs, *self.outputs)]
 

@@ -13,15 +13,13 @@ _ANY_TYPE = {
     "equal": "{} == {}",
     "less": "{} < {}",
     "less_equal": "{} <= {}",
-    "and": "{} && {}",
-    "or": "{} || {}",
-    "not": "!{}",
-    "shift_left": "(int32)((uint32){} << {})",
-    "shift_right": "{} >> {}",
     "nearest": "(int32)rintf({})",
     "dot_uint8": "dp4a_unsigned({}, {}, {})",
     "dot_int8": "dp4a_signed({}, {}, {})",
 }
+_LOGICAL = {"and": "{} && {}", "or": "{} || {}", "not": "!{}"}
+_UNSIGNED = {"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}", "shift_left": "{} << {}"}
+_UNSIGNED |= {"negative": "0 - {}"} | {name: f"{{}} {symbol} {{}}" for name, symbol in _INFIX.items()}
 _LIBRARY_NAMES = {"abs": "fabs", "power": "pow"}
 
 
@@ -55,6 +53,12 @@ def spell(op: Op, args: list[str]) -> str:
         return _ANY_TYPE[name].format(*args)
     if name == "cast":
         return _convert(args[0], dtype, op.dtype)
+    if name == "reinterpret":
+        return f"reinterpret<{op.dtype}, {dtype}>({args[0]})"
+    if dtype == "bool":
+        return _LOGICAL[name].format(*args)
+    if name == "shift_right":
+        return f"({dtype})({args[0]} >> {args[1]})"
     if dtype in dtypes.FLOATS:
         if name in _INFIX:
             return f" {_INFIX[name]} ".join(args)
@@ -65,7 +69,7 @@ def spell(op: Op, args: list[str]) -> str:
         return f"{'divide' if name == 'divide' else 'remainder_of'}<{dtype}>({', '.join(args)})"
     # Unsigned arithmetic wraps around, as NumPy's integers do.
     unsigned = [f"({'uint64' if dtypes.ITEM_SIZE[dtype] == 8 else 'uint32'}){arg}" for arg in args]
-    return f"({dtype})(" + (f"0 - {unsigned[0]}" if name == "negative" else f" {_INFIX[name]} ".join(unsigned)) + ")"
+    return f"({dtype})({_UNSIGNED[name].format(*unsigned)})"
 
 
 def _convert(value: str, source: str, dtype: str) -> str:

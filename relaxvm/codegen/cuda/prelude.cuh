@@ -9,6 +9,7 @@ typedef unsigned short uint16;
 typedef unsigned int uint32;
 typedef unsigned long long uint64;
 typedef unsigned short float16;  // only ever converted, so it travels as its bits
+typedef unsigned short bfloat16;
 typedef float float32;
 typedef double float64;
 
@@ -27,6 +28,11 @@ HELPER float16 narrow(float32 wide) {
   float16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
   return bits;
+}
+
+template <class To, class From> HELPER To reinterpret(From x) {
+  union { From from; To to; } both = {x};
+  return both.to;
 }
 
 // Unlike fmaxf and fminf, these keep a NaN.

@@ -30,6 +30,7 @@ _INTEGER_INSTRUCTIONS = {
     "negative": "neg",
     "and": "and_",
     "or": "or_",
+    "xor": "xor",
     "not": "not_",
     "shift_left": "shl",
     "shift_right": "ashr",
@@ -68,6 +69,8 @@ def emit_op(builder: Builder, target: Target, op: Op, operands: list[LLVMValue])
     if dtype not in dtypes.FLOATS:
         if name in ("divide", "fmod"):
             return _divide_integers(builder, name, dtype, *args)
+        if name == "shift_right" and dtype in dtypes.UNSIGNED:
+            return builder.lshr(*args)
         return getattr(builder, _INTEGER_INSTRUCTIONS[name])(*args)
     if name in _FLOAT_INSTRUCTIONS:
         return getattr(builder, _FLOAT_INSTRUCTIONS[name])(*args)

@@ -19,7 +19,7 @@ POINTER, VOID = ir.PointerType(), ir.VoidType()
 
 
 def register_type(dtype: str) -> LLVMType:
-    """float16 is only ever converted, so it travels as its bits."""
+    """16-bit floats are only ever converted, so they travel as their bits."""
     special = {"bool": I1, "float32": ir.FloatType(), "float64": ir.DoubleType()}
     return special.get(dtype) or ir.IntType(8 * dtypes.ITEM_SIZE[dtype])
 

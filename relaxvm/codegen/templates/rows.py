@@ -14,7 +14,7 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.axes import permuted
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Node
-from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_powers, reduced_index
+from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_powers, reduced_index, running_combiner
 from relaxvm.ir.scalar import Expr
 
 _SMALL_TERM = 16  # expressions; a larger one has work enough to hide the latency of the sum
@@ -104,9 +104,10 @@ def layer_norm(k: KernelBuilder, workload: Workload) -> None:
 
 def cumsum(k: KernelBuilder, workload: Workload) -> None:
     with _each_row(k, workload) as row:
-        total = k.var("total", scalar.identity("add", row.dtype))
+        combiner = running_combiner(row.attrs)
+        total = k.var("total", scalar.identity(combiner, row.dtype))
         for position in k.range("j", row.length):
-            k.assign(total, total + row.operand[*row.index, position])
+            k.assign(total, scalar.apply(combiner, total, row.read(position)))
             k.assign(row.copy[position], total)
         row.write(lambda x: x)
 

@@ -8,7 +8,7 @@ from typing import Any
 from relaxvm.errors import Error
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.primitive import Kind, Primitive, Typing
-from relaxvm.ir.types import TensorType, Type
+from relaxvm.ir.types import Container, TensorType, Type
 
 Promise = tuple[str, Sequence["Dim | None"]]  # a dtype, and a shape with None for each size that is unknown
 
@@ -20,10 +20,12 @@ def _infer_fused(typing: Typing, *rest: Any) -> list[Type]:
     return [result.type for result in body.results]
 
 
-def _infer_foreign(typing: Typing, *inputs: Type, results: Sequence[Promise], **attrs: Any) -> list[Type]:
+def promised(typing: Typing, *inputs: Type, results: Sequence[Promise | Container], **attrs: Any) -> list[Type]:
     return [
-        TensorType(dtype, tuple(typing.fresh("size") if size is None else size for size in shape))
-        for dtype, shape in results
+        item
+        if isinstance(item, Container)
+        else TensorType(item[0], tuple(typing.fresh("size") if size is None else size for size in item[1]))
+        for item in results
     ]
 
 
@@ -32,6 +34,6 @@ FUSED = Primitive("fused", Kind.VM, _infer_fused)
 # A backend computes a subgraph, which it compiled to `spec`.
 OFFLOADED = Primitive("offloaded", Kind.VM, lambda typing, *inputs, backend, spec, name, flops, type: type)
 # A backend computes an operator that the IR cannot express, and allocates the results itself.
-FOREIGN = Primitive("foreign", Kind.VM, _infer_foreign)
+FOREIGN = Primitive("foreign", Kind.VM, promised)
 
 KERNELS = (FUSED, OFFLOADED)  # each fills one tensor that the VM allocates

@@ -1,8 +1,9 @@
-"""What the VM does itself: branches, loops, calls, tuples, and sizes that come from data."""
+"""What the VM does itself: branches, calls, tuples, and sizes that come from data."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from relaxvm import dtypes
@@ -12,44 +13,46 @@ from relaxvm.ir.builder import as_value, contents, emit_node, trace_region
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Function, Region, Value
 from relaxvm.ir.primitive import Kind, Primitive, Typing
-from relaxvm.ir.types import ClosureType, Signature, TensorType, TupleType, Type, symbols_in
-
-_NO_LIMIT = 2**63 - 1
+from relaxvm.ir.types import ClosureType, Container, Signature, TensorType, TupleType, Type, symbols_in
 
 
-def _bare(values: Sequence[Value]) -> Any:
+def bare(values: Sequence[Value]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-def _check_single(typing: Typing, what: str, type: Type, allowed: Sequence[str]) -> None:
+def check_single(typing: Typing, what: str, type: Type, allowed: Sequence[str]) -> None:
     if not isinstance(type, TensorType) or type.dtype not in allowed:
         raise Error(f"{what} must be a tensor of type {' or '.join(allowed)}, not {type}")
     typing.equal(type.size, 1, f"{what} must have one element, but has shape {{}}", type.shape)
 
 
-def _local_symbols(region: Region) -> set[Symbol]:
+def local_symbols(region: Region) -> set[Symbol]:
     return {*region.defines, *(symbol for node in region.nodes for symbol in node.defines)}
 
 
-def _join(a: Type, b: Type, local: set[Symbol], fresh: Callable[[], Symbol]) -> Type:
+def join(a: Type, b: Type, local: set[Symbol], fresh: Callable[[], Symbol]) -> Type:
     """A type that covers both, and mentions no local symbol."""
     if isinstance(a, TensorType) and isinstance(b, TensorType) and (a.dtype, a.rank) == (b.dtype, b.rank):
         pairs = zip(a.shape, b.shape, strict=True)
         return TensorType(a.dtype, tuple(x if x == y and not symbols_in(x) & local else fresh() for x, y in pairs))
     if isinstance(a, TupleType) and isinstance(b, TupleType) and len(a.fields) == len(b.fields):
-        return TupleType(tuple(_join(x, y, local, fresh) for x, y in zip(a.fields, b.fields, strict=True)))
+        return TupleType(tuple(join(x, y, local, fresh) for x, y in zip(a.fields, b.fields, strict=True)))
+    if isinstance(a, TensorType | Container) and isinstance(b, TensorType | Container):
+        one, other = Container.of(a), Container.of(b)
+        if one.is_sequence == other.is_sequence and (one.is_sequence or one.is_optional or other.is_optional):
+            return replace(one.also_holding(other), is_optional=one.is_optional or other.is_optional)
     if a == b and not symbols_in(a) & local:
         return a
     raise Error(f"a value cannot be {a} on one path and {b} on another")
 
 
 def _infer_if(typing: Typing, condition: Type, then: Region, otherwise: Region) -> list[Type]:
-    _check_single(typing, "a condition", condition, ["bool"])
+    check_single(typing, "a condition", condition, ["bool"])
     if len(then.results) != len(otherwise.results):
         raise Error(f"one branch returns {len(then.results)} values and the other {len(otherwise.results)}")
-    local = _local_symbols(then) | _local_symbols(otherwise)
+    local = local_symbols(then) | local_symbols(otherwise)
     pairs = zip(then.results, otherwise.results, strict=True)
-    return [_join(a.type, b.type, local, lambda: typing.fresh("size")) for a, b in pairs]
+    return [join(a.type, b.type, local, lambda: typing.fresh("size")) for a, b in pairs]
 
 
 IF = Primitive("if", Kind.VM, _infer_if)
@@ -60,58 +63,8 @@ def if_else(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any
     condition = as_value(condition)
     if condition.data is not None and condition.data.size == 1:
         returned = (then if condition.data.item() else otherwise)()
-        return _bare([as_value(item) for item in (returned if isinstance(returned, tuple | list) else [returned])])
-    return _bare(emit_node(IF, [condition], [trace_region(then), trace_region(otherwise)]).outputs)
-
-
-def _infer_loop(typing: Typing, trips: Type, condition: Type, *rest: Any) -> list[Type]:
-    *initial, body = rest
-    _check_single(typing, "a trip count", trips, ["int32", "int64"])
-    _check_single(typing, "a condition", condition, ["bool"])
-    _check_single(Typing(), "a condition", body.results[0].type, ["bool"])
-    local = _local_symbols(body)
-
-    def outside(type: Type) -> Any:
-        return _join(type, type, local, lambda: typing.fresh("size"))
-
-    state = [outside(param.type) for param in body.params]
-    collected = [outside(value.tensor) for value in body.results[1 + len(initial) :]]
-    count = typing.fresh("trips")
-    return [*state, *(TensorType(item.dtype, (count, *item.shape)) for item in collected)]
-
-
-# The body's first symbol counts the iterations. Its results are (go on, *state, *collected).
-LOOP = Primitive("loop", Kind.VM, _infer_loop)
-
-
-def loop(body: Callable[..., Any], state: Sequence[Any], *, trips: Any = None, condition: Any = True) -> Any:
-    """Repeats `body(iteration, *state)` at most `trips` times, and for as long as the condition holds.
-
-    The body returns `(condition, *new state, *collected)`. The loop returns the final state, then
-    each collected value stacked along a new first axis. A size that changes becomes dynamic.
-    """
-    initial = [as_value(value) for value in state]
-    types = [value.type for value in initial]
-    iteration = Symbol("iteration")
-    varying: list[Symbol] = []
-
-    def fresh() -> Symbol:
-        varying.append(Symbol("size"))
-        return varying[-1]
-
-    while True:
-        params = [Value(type) for type in types]
-        region = trace_region(lambda *args: body(iteration, *args), params, [iteration, *varying])
-        if len(region.results) <= len(types):
-            raise Error(f"a loop's body must return a condition and {len(types)} values of state")
-        # Trace again until no further size turns out to change.
-        known, local = len(varying), set(varying)
-        varying.clear()
-        types = [_join(type, new.type, local, fresh) for type, new in zip(types, region.results[1:], strict=False)]
-        if len(varying) == known:
-            break
-    inputs = [as_value(_NO_LIMIT if trips is None else trips, "int64"), as_value(condition), *initial]
-    return _bare(emit_node(LOOP, inputs, [region]).outputs)
+        return bare([as_value(item) for item in (returned if isinstance(returned, tuple | list) else [returned])])
+    return bare(emit_node(IF, [condition], [trace_region(then), trace_region(otherwise)]).outputs)
 
 
 def _result_types(typing: Typing, signature: Signature, args: Sequence[Type]) -> list[Type]:
@@ -148,8 +101,8 @@ def call(callee: Function | Value, *args: Any) -> Any:
     """Calls a function of the same module, or a closure."""
     values = [as_value(arg) for arg in args]
     if isinstance(callee, Value):
-        return _bare(emit_node(INVOKE, [callee, *values]).outputs)
-    return _bare(emit_node(CALL, values, callee=callee.name, signature=callee.signature).outputs)
+        return bare(emit_node(INVOKE, [callee, *values]).outputs)
+    return bare(emit_node(CALL, values, callee=callee.name, signature=callee.signature).outputs)
 
 
 def closure(function: Function, *args: Any) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relaxvm import dtypes
-from relaxvm.dtypes import ALL, FLOATS, NUMBERS
+from relaxvm.dtypes import ALL, FLOATS, NUMBERS, STORED
 from relaxvm.errors import Error
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.builder import as_value, emit
@@ -123,6 +123,10 @@ log = Elementwise("log", 1, FLOATS)
 log1p = Elementwise("log1p", 1, FLOATS, formula=scalar.log1p)
 sin = Elementwise("sin", 1, FLOATS)
 cos = Elementwise("cos", 1, FLOATS)
+tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh, expm1 = (
+    Elementwise(name, 1, FLOATS)
+    for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1")
+)
 tanh = Elementwise("tanh", 1, FLOATS)
 erf = Elementwise("erf", 1, FLOATS)
 gelu = Elementwise("gelu", 1, FLOATS)
@@ -133,7 +137,7 @@ sigmoid = Elementwise("sigmoid", 1, FLOATS)
 def _infer_where(typing: Typing, condition: TensorType, *choices: TensorType) -> TensorType:
     common_dtype("a condition", [condition], ["bool"])
     shape = typing.broadcast_shapes([operand.shape for operand in (condition, *choices)])
-    return TensorType(common_dtype("where", choices, ALL), shape)
+    return TensorType(common_dtype("where", choices, STORED), shape)
 
 
 def _define_where(site: Site, *operands: Reader) -> Expr:
@@ -159,10 +163,15 @@ def _fold_cast(x: np.ndarray, *, dtype: str) -> np.ndarray | None:
     return x.astype(dtype)
 
 
+def _infer_cast(typing: Typing, x: TensorType, *, dtype: str) -> TensorType:
+    common_dtype("cast", [x], ALL)
+    return TensorType(common_dtype("cast", [TensorType(dtype, ())], ALL), x.shape)
+
+
 CAST = Primitive(
     "cast",
     Kind.ELEMENTWISE,
-    lambda typing, x, *, dtype: TensorType(dtype, x.shape),
+    _infer_cast,
     _define_cast,
     _fold_cast,
     lambda x, *, dtype: None if dtype == "bool" else x,

@@ -13,6 +13,8 @@ from relaxvm.ir.axes import normalize_axis, replaced
 from relaxvm.ir.builder import as_value, emit
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Value
+from relaxvm.ir.ops.elementwise import cast, where
+from relaxvm.ir.ops.movement import iota
 from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
 from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.types import TensorType
@@ -52,6 +54,12 @@ def gather(x: Any, positions: Any, axis: int = 0) -> Value:
     """Like `numpy.take`."""
     x = as_value(x)
     return emit(GATHER, x, positions, axis=normalize_axis(axis, x.rank))
+
+
+def inside(positions: Value, size: Dim) -> Value:
+    """The positions as int64, once each has been checked to be at least 0 and less than `size`."""
+    positions = cast(positions, "int64")
+    return gather(iota(size), where(positions < 0, positions - size, positions))
 
 
 def _infer_gather_elements(typing: Typing, x: TensorType, positions: TensorType, *, axis: int) -> TensorType:

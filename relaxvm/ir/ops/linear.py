@@ -158,7 +158,7 @@ def _infer_pool(typing: Typing, x: TensorType, *, method: str, window: Window, c
 
 
 def finish_pooling(total: Expr, index: Shape, x: Reader, method: str, window: Window, count_padding: bool) -> Expr:
-    if method == "max":
+    if method != "mean":
         return total
     counts = []
     for axis, output, size in zip(window, index[1:-1], x.shape[1:-1], strict=True):

@@ -57,6 +57,13 @@ def reshape(x: Any, shape: Sequence[Dim]) -> Value:
     return x if sizes == x.shape else emit(RESHAPE, x, shape=sizes)
 
 
+def viewed(x: Value) -> Value:
+    """What it is a reshape of."""
+    while view := x.producer(RESHAPE):
+        x = view.inputs[0]
+    return x
+
+
 def unsqueeze(x: Value, axes: int | Sequence[int]) -> Value:
     added = [axes] if isinstance(axes, int) else axes
     rank = x.rank + len(added)
@@ -106,7 +113,7 @@ def broadcast(x: Any, shape: Sequence[Dim]) -> Value:
     return x if sizes == x.shape else emit(BROADCAST, x, shape=sizes)
 
 
-def _define_slice(site: Site, x: Reader, *, axis: int, first: Dim, length: Dim, step: int) -> Expr:
+def _define_slice(site: Site, x: Reader, *, axis: int, first: Dim, length: Dim, step: Dim) -> Expr:
     return x[replaced(site.index, axis, first + site.index[axis] * step)]
 
 
@@ -118,7 +125,7 @@ SLICE = _movement(
 )
 
 
-def slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
+def slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: Dim = 1) -> Value:
     axis = normalize_axis(axis, x.rank)
     first, length = slice_range(x.shape[axis], as_dim(start), as_dim(stop), step)
     if (first, length, step) == (0, x.shape[axis], 1):
@@ -136,7 +143,7 @@ def _infer_concat(typing: Typing, *parts: TensorType, axis: int) -> TensorType:
                 shape[axis] += size
             else:
                 shape[other] = typing.equal(shape[other], size, message, parts[0].shape, part.shape)
-    return TensorType(common_dtype("concat", parts, dtypes.ALL), tuple(shape))
+    return TensorType(common_dtype("concat", parts, dtypes.STORED), tuple(shape))
 
 
 def _define_concat(site: Site, *parts: Reader, axis: int) -> Expr:
@@ -175,7 +182,7 @@ def _infer_pad(typing: Typing, x: TensorType, fill: TensorType, *, pads: Pads, m
     for size, pair in zip(x.shape, pads, strict=True):
         if mode != "constant" and pair != (0, 0):
             typing.at_most(1, _kept(size, *pair), f"cannot pad an empty axis of {{}} in {mode} mode", x.shape)
-    return TensorType(common_dtype("pad", [x, fill], dtypes.ALL), _checked_sizes(typing, shape))
+    return TensorType(common_dtype("pad", [x, fill], dtypes.STORED), _checked_sizes(typing, shape))
 
 
 def _kept(size: Dim, before: Dim, after: Dim) -> Dim:

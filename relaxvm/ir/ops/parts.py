@@ -1,4 +1,4 @@
-"""A concatenation whose parts are written straight into it, each by the kernel that computes it."""
+"""A concatenation or a stack whose parts are written straight into it, each by the kernel that computes it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from relaxvm.ir.scalar import Expr, Reader
 from relaxvm.ir.types import TensorType
 
 
-def _define_place(site: Site, x: Reader, *, axis: int, first: int, size: Dim) -> Expr:
+def _define_place(site: Site, x: Reader, *, axis: int, first: Dim, size: Dim) -> Expr:
     position = site.index[axis] - first
     return scalar.guard(
         scalar.margins_within([position], [x.shape[axis]]),

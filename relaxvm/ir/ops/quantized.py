@@ -11,7 +11,7 @@ from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
 from relaxvm.ir.scalar import Const, Expr, Op, Reader
 from relaxvm.ir.types import TensorType
 
-_NARROW, _REAL = (*dtypes.BYTES, "int16", "uint16"), ("float16", "float32")
+_NARROW, _REAL = (*dtypes.BYTES, "int16", "uint16"), (*dtypes.HALVES, "float32")
 
 
 def _check_parameters(typing: Typing, x: TensorType, *parameters: TensorType) -> None:

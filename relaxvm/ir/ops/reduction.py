@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from relaxvm import dtypes
 from relaxvm.ir import dims, scalar
-from relaxvm.ir.axes import inverse, normalize_axes, normalize_axis, permuted, replaced
+from relaxvm.ir.axes import inverse, moved_last, normalize_axes, permuted, replaced
 from relaxvm.ir.builder import emit
 from relaxvm.ir.dims import Shape
 from relaxvm.ir.graph import Value
@@ -70,8 +70,7 @@ def _infer_along_last_axis(typing: Typing, x: TensorType, **attrs: Any) -> Tenso
 
 
 def _along_last_axis(op: Primitive, x: Value, axis: int, **attrs: Any) -> Value:
-    axis = normalize_axis(axis, x.rank)
-    perm = (*range(axis), *range(axis + 1, x.rank), axis)
+    perm = moved_last(axis, x.rank)
     return transpose(emit(op, transpose(x, perm), **attrs), inverse(perm))
 
 
@@ -116,13 +115,26 @@ def layer_norm(x: Value, axis: int = -1, epsilon: float = 1e-5) -> Value:
     return _along_last_axis(LAYER_NORM, x, axis, epsilon=float(epsilon))
 
 
+def running_combiner(attrs: Mapping[str, Any]) -> str:
+    return COMBINERS[attrs.get("method", "sum")]
+
+
+def _define_cumsum(site: Site, x: Reader, **attrs: Any) -> Expr:
+    return scalar.reduce(running_combiner(attrs), [site.index[-1] + 1], lambda at: x[site.index[:-1] + at])
+
+
+# With `method="prod"` it is a running product.
 CUMSUM = Primitive(
     "cumsum",
     Kind.ANCHOR,
-    lambda typing, x: TensorType(common_dtype("cumsum", [x], dtypes.NUMBERS), x.shape),
-    lambda site, x: scalar.reduce("add", [site.index[-1] + 1], lambda at: x[site.index[:-1] + at]),
+    lambda typing, x, **_: TensorType(common_dtype("cumsum", [x], dtypes.NUMBERS), x.shape),
+    _define_cumsum,
 )
 
 
 def cumsum(x: Value, axis: int) -> Value:
     return _along_last_axis(CUMSUM, x, axis)
+
+
+def cumprod(x: Value, axis: int) -> Value:
+    return _along_last_axis(CUMSUM, x, axis, method="prod")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from relaxvm.errors import Error
-from relaxvm.vm import arguments
+from relaxvm.vm import arguments, containers
 from relaxvm.vm.bytecode import Function, TensorSpec
 from relaxvm.vm.context import Context
 from relaxvm.vm.cuda import dlpack, driver
@@ -38,12 +38,12 @@ class GpuContext(Context):
     def call(self, function: Function, args: Sequence[Any], observer: Observer | None) -> list[Any]:
         name, stays_on_gpu = function.name, any(map(dlpack.is_on_gpu, args))
         if self._uses_graphs and name not in self.replayable:
-            raise Error(f"'{name}' cannot be a CUDA graph: it has a branch, a loop or a size that comes from data")
+            raise Error(f"'{name}' cannot be a CUDA graph: it has a branch, a loop or a size that depends on data")
         with self.receiving(function, args) as inputs:
             results: Sequence[Tensor]
-            if observer or name not in self.replayable:
+            if observer or not (plan := self.plan(name, inputs)):
                 results = self.interpret(name, inputs, observer)
-            elif isinstance(plan := self.plan(name, inputs), GraphPlan):
+            elif isinstance(plan, GraphPlan):
                 results = plan.run(inputs)
             elif stays_on_gpu:
                 arrays, results = self._new_cupy_arrays(plan.outputs)
@@ -52,8 +52,8 @@ class GpuContext(Context):
             else:
                 results = [item._replace(storage=self.device.allocate(item.nbytes)) for item in plan.outputs]
                 _run(plan, [*inputs, *results])
-            if not stays_on_gpu:
-                return [result.numpy() for result in results]
+            if not stays_on_gpu or any(spec.is_container for spec in function.outputs):
+                return [*map(containers.delivered, function.outputs, results)]
             arrays, copies = self._new_cupy_arrays(results)
             for copy, result in zip(copies, results, strict=True):
                 self.device.copy(copy.storage.address, result.storage.address, result.nbytes)
@@ -62,16 +62,16 @@ class GpuContext(Context):
     @contextmanager
     def receiving(self, function: Function, args: Sequence[Any]) -> Iterator[list[Tensor]]:
         """However the block ends, nothing is still reading or writing the caller's arrays after it."""
-        arguments.check_count(function.inputs, args)
         with self._turn, self.device.gpu.current():
             try:
-                yield [self._receive(*pair) for pair in zip(function.inputs, args, strict=True)]
+                with super().receiving(function, args) as inputs:
+                    yield inputs
             finally:
                 self.device.finish()
 
-    def _receive(self, spec: TensorSpec, arg: Any) -> Tensor:
+    def receive(self, spec: TensorSpec, arg: Any) -> Tensor:
         if not dlpack.is_on_gpu(arg):
-            return self.device.upload(*arguments.as_arrays([spec], [arg]))
+            return super().receive(spec, arg)
         try:
             tensor = dlpack.borrow(arg, self.device.queue)
         except Error as error:

@@ -34,7 +34,8 @@ def _flat(k: GpuBuilder, workload: Workload, merged: Merged, width: int) -> None
     vectors, rest = size // width, size % width
 
     def store(offset: Dim) -> None:
-        k.assign(workload.output[offset], merged.element(dims.unflatten(offset, merged.shape)).value)
+        destination, value = merged.element(dims.unflatten(offset, merged.shape))
+        k.assign(destination if workload.part else workload.output[offset], value)
 
     with k.launch([dims.ceildiv(vectors + rest, THREADS)], THREADS) as ((block,), thread):
         number = k.let("number", block * THREADS + thread)

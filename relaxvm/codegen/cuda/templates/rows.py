@@ -14,7 +14,7 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.axes import permuted
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Node
-from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_powers, reduced_index
+from relaxvm.ir.ops.reduction import COMBINERS, finish_reduction, log_sum_of_powers, reduced_index, running_combiner
 from relaxvm.ir.scalar import Expr
 
 _HELD_IN_REGISTERS = 32  # elements for each thread; a longer row is read again on each pass
@@ -148,18 +148,20 @@ def cumsum(k: GpuBuilder, workload: Workload) -> None:
     *shape, length = workload.anchor.output.shape
     rows = _Rows(k, workload, tuple(shape), length, 1, power_of_two_above(length, WARP))
     with rows.each() as row:
-        carried = k.var("carried", scalar.identity("add", row.dtype))
+        combiner = running_combiner(workload.anchor.attrs)
+        combine = partial(scalar.apply, combiner)
+        carried = k.var("carried", scalar.identity(combiner, row.dtype))
         for step in k.range("step", row.steps):
             # After each exchange, `whole` covers twice as many threads, and `prefix` those of them up to this one.
-            whole = k.var("whole", row.if_inside(step, partial(row.read, row.vector(step))))
+            whole = k.var("whole", row.if_inside(step, partial(row.read, row.vector(step)), combiner))
             prefix = k.var("prefix", whole)
             for distance in (1 << bit for bit in range(row.team.bit_length() - 1)):
                 other = k.exchange(whole, distance)
                 is_later = scalar.index_value(row.thread // distance % 2) > 0
-                k.assign(prefix, scalar.where(is_later, other + prefix, prefix))
-                k.assign(whole, whole + other)
-            rows.store(row, step, partial(carried.__add__, prefix))
-            k.assign(carried, carried + whole)
+                k.assign(prefix, scalar.where(is_later, combine(other, prefix), prefix))
+                k.assign(whole, combine(whole, other))
+            rows.store(row, step, partial(combine, carried, prefix))
+            k.assign(carried, combine(carried, whole))
 
 
 def suits_reduction(node: Node) -> bool:

@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 def choose_tile(dtype: str, batches: Dim, rows: Dim, columns: Dim) -> Tile:
     """The largest that wastes little, and still gives every processor a block."""
-    largest = 128 if dtype in ("float16", "float32", "int32") else 64
+    largest = 128 if dtype in (*dtypes.HALVES, "float32", "int32") else 64
     sides = [power_of_two_above(size, largest, least=SIDE) for size in (rows, columns)]
     while max(sides) > 2 * SIDE:
         if dims.estimate(batches * dims.ceildiv(rows, sides[0]) * dims.ceildiv(columns, sides[1])) >= PROCESSORS:
