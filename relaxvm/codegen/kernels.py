@@ -112,7 +112,7 @@ def symbols_of(group: Region) -> list[Symbol]:
 
 def _structure(group: Region, symbols: list[Symbol]) -> Hashable:
     """Equal for two groups exactly when they differ only in the identity of their values and symbols."""
-    symbol_names = {symbol: f"s{number}" + "?" * (dims.lower(symbol) < 0) for number, symbol in enumerate(symbols)}
+    symbol_names = {symbol: f"s{number}" + f">={dims.lower(symbol)}" for number, symbol in enumerate(symbols)}
     numbers = {value: number for number, value in enumerate([*group.params, *(node.output for node in group.nodes)])}
 
     def describe(item: object) -> Hashable:

@@ -17,9 +17,9 @@ from relaxvm.frontend.functions import body_of, has_body
 from relaxvm.frontend.model_file import ExternalData, read_model, with_functions_inlined
 from relaxvm.frontend.registry import Converter, dtype_of, find_converter, is_supported
 from relaxvm.frontend.signature import input_types
-from relaxvm.ir import aliases
-from relaxvm.ir.builder import adopt, as_value, attributed_to, tentatively, trace_function
-from relaxvm.ir.graph import Alias, Module, Value
+from relaxvm.ir import aliases, dims, ops
+from relaxvm.ir.builder import CHECK, DIMS, adopt, as_value, attributed_to, tentatively, trace_function
+from relaxvm.ir.graph import Alias, Module, Region, Value
 from relaxvm.ir.types import Container
 
 OLDEST_OPSET = 7
@@ -51,13 +51,27 @@ def import_model(
         _check_support(model.graph, opsets)
     inputs = input_types(model.graph, shapes)
     importer = _Importer(model.graph, opsets, external, fallback(model) if fallback else None)
-    function = trace_function("main", inputs, lambda *args: importer.graph(importer.main, ChainMap(), *args))
+    trace = functools.partial(
+        trace_function, "main", inputs, functools.partial(importer.graph, model.graph, ChainMap())
+    )
+    function = trace()
+    if positive := _worth_knowing_positive(function.body):
+        function = trace(positive)
     function.result_names = [output.name for output in model.graph.output]
     for output, value in zip(model.graph.output, function.body.results, strict=True):
         computed = value.type if isinstance(value.type, Container) else value.dtype
         if (declared := output.type.tensor_type.elem_type) and dtype_of(declared) != computed:
             raise Error(f"output '{output.name}' is declared as {dtype_of(declared)}, but is computed as {computed}")
     return Module([function])
+
+
+def _worth_knowing_positive(body: Region) -> list[str]:
+    """The inputs' dimensions that cannot be zero, if a shape such as 2n - 1 was lost for not knowing that."""
+    if not any(node.op is ops.RESOLVE_SHAPE and node.inputs[0].producer(DIMS) for node in body.walk()):
+        return []
+    conditions = [node.attrs["condition"] for node in body.nodes if node.op is CHECK]
+    margins = [item.left - item.right for item in conditions if item.relation == "at_most"]
+    return [size.name for size in body.defines if any(dims.lower(dims.substitute(m, {size: 0})) > 0 for m in margins)]
 
 
 def source_of(node: onnx.NodeProto) -> Source:

@@ -40,7 +40,7 @@ def _pool(x: Value, method: str, window: Window, count_padding: bool = False) ->
 def average_pool(x: Value, *, kernel_shape: Ints, count_include_pad: int = 0, **geometry: Any) -> Value:
     window = _window(x, kernel_shape=kernel_shape, **geometry)
     if count_include_pad and any(axis.ceil_mode and axis.dilation > 1 for axis in window):
-        # ONNX's tests count the cells that overhang the padding here. Undilated windows come from PyTorch, which does not.
+        # ONNX counts the cells that overhang the padding. PyTorch, whose windows are never dilated, does not.
         return ops.cast(_pool(widened(x), "sum", window) / dims.product(kernel_shape), x.dtype)
     return _pool(x, "mean", window, bool(count_include_pad))
 

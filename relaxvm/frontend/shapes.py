@@ -71,7 +71,7 @@ def size_of(x: Value) -> Value:
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     known = contents(shape)
     sizes: list[Dim] = [] if known is None else list(known.flat)
-    if known is None or any(not isinstance(size, int) and dims.lower(size) < 0 for size in sizes):
+    if known is None or any(not isinstance(size, int) and not dims.at_most(0, size) for size in sizes):
         return ops.reshape(x, ops.resolve_shape(shape, x.shape, zero_copies=not allowzero))
     return ops.reshape(x, [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)])
 

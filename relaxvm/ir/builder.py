@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,8 +15,8 @@ from relaxvm import dtypes
 from relaxvm.errors import Error, Source, format_shape
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol, Symbolic
-from relaxvm.ir.graph import Function, Node, Region, Value
-from relaxvm.ir.primitive import Kind, Primitive, Site, Typing
+from relaxvm.ir.graph import Function, Node, Region, Value, merge_sources
+from relaxvm.ir.primitive import Condition, Kind, Primitive, Site, Typing
 from relaxvm.ir.types import Container, TensorType, Type, symbols_in
 
 MAX_SHAPE_TENSOR_SIZE = 64  # larger integer tensors are data, not shapes
@@ -27,6 +27,7 @@ _SMALL_CONSTANT_SIZE = 1 << 16
 class _Scope:
     nodes: list[Node] = field(default_factory=list)
     sources: tuple[Source, ...] = ()
+    shared: dict[Hashable, Node] = field(default_factory=dict)  # what `emit_once` has made so far, here or further out
 
 
 _active_scope: ContextVar[_Scope] = ContextVar("scope")
@@ -42,7 +43,8 @@ def _scope() -> _Scope:
 @contextmanager
 def collecting() -> Iterator[list[Node]]:
     """Gathers the nodes that are emitted inside the block."""
-    scope = _Scope(sources=_active_scope.get(_Scope()).sources)
+    outer = _active_scope.get(_Scope())
+    scope = _Scope([], outer.sources, outer.shared)
     token = _active_scope.set(scope)
     try:
         yield scope.nodes
@@ -55,7 +57,9 @@ def tentatively() -> Iterator[None]:
     """Keeps the nodes that are emitted inside the block only if it raises nothing."""
     with collecting() as nodes:
         yield
+        shared = _scope().shared
     _scope().nodes.extend(nodes)
+    _scope().shared = shared
 
 
 @contextmanager
@@ -170,6 +174,26 @@ def emit_node(op: Primitive, inputs: Sequence[Value], regions: Sequence[Region] 
     return node
 
 
+def _structure(value: Value, depth: int = 6) -> Hashable:
+    """Equal only for values that hold the same."""
+    node = value.node
+    if value.data is not None and value.data.size <= MAX_SHAPE_TENSOR_SIZE:
+        return value.type, value.data.tobytes()
+    if node is None or node.op.kind is Kind.VM or depth == 0 or len(node.inputs) > 3:
+        return value
+    return node.op, *node.attrs.items(), *(_structure(item, depth - 1) for item in node.inputs)
+
+
+def emit_once(op: Primitive, inputs: Sequence[Value], **attrs: Any) -> Node:
+    """For a node that defines sizes. No later pass could tell that those of a duplicate are the same."""
+    scope, key = _scope(), (op, *attrs.items(), *map(_structure, inputs))
+    if key not in scope.shared:
+        scope.shared = scope.shared | {key: emit_node(op, inputs, **attrs)}
+    node = scope.shared[key]
+    node.sources = merge_sources(node.sources, scope.sources)
+    return node
+
+
 def emit(op: Primitive, *inputs: Any, **attrs: Any) -> Value:
     node = emit_node(op, [as_value(value) for value in inputs], **attrs)
     folded = try_fold(node)
@@ -214,9 +238,13 @@ def trace_region(body: Callable[..., Any], params: Sequence[Value] = (), defines
 
 
 def trace_function(
-    name: str, inputs: Mapping[str, tuple[Any, Sequence[int | str]] | Container], body: Callable[..., Any]
+    name: str,
+    inputs: Mapping[str, tuple[Any, Sequence[int | str]] | Container],
+    body: Callable[..., Any],
+    positive: Collection[str] = (),
 ) -> Function:
-    symbols: dict[str, Symbol] = {}
+    """The function refuses to run if a dimension that is named in `positive` is zero."""
+    symbols = {name: Symbol(name, least=1) for name in positive}
     params = []
     for input_name, spec in inputs.items():
         if isinstance(spec, Container):
@@ -235,6 +263,9 @@ def trace_function(
     names: list[str] = []
 
     def named_body(*args: Value) -> Any:
+        for size in map(symbols.__getitem__, positive):
+            condition = Condition("at_most", 1, size, "the model cannot take an empty input", ())
+            _scope().nodes.append(Node(CHECK, [], {"condition": condition}))
         returned = body(*args)
         if isinstance(returned, dict):
             names.extend(returned)

@@ -82,15 +82,15 @@ class Atom(Symbolic):
 
 
 class Symbol(Atom):
-    """A variable with `0 <= value < limit`, unless it is `signed`. Its name is only a label."""
+    """A variable with `least <= value < limit`, unless it is `signed`. Its name is only a label."""
 
-    def __init__(self, name: str, limit: Dim | None = None, *, signed: bool = False) -> None:
+    def __init__(self, name: str, limit: Dim | None = None, *, signed: bool = False, least: int = 0) -> None:
         self.name = name
         self.limit = limit
         self.order = next(_creation_order)
         self.key = (0, self.order)
         self.symbols = frozenset([self])
-        self.bounds = (-math.inf if signed else 0, math.inf if limit is None else max(upper(limit) - 1, 0))
+        self.bounds = (-math.inf if signed else least, math.inf if limit is None else max(upper(limit) - 1, 0))
 
 
 class Apply(Atom):
@@ -412,6 +412,8 @@ def _never_negative(dim: Dim, depth: int) -> bool:
 def _symbolic_bounds(atom: Atom, from_above: bool) -> Iterator[Dim]:
     if isinstance(atom, Symbol) and from_above and isinstance(atom.limit, Symbolic):
         yield atom.limit - 1
+    elif isinstance(atom, Symbol) and not from_above and lower(atom) > 0:
+        yield int(lower(atom))
     elif isinstance(atom, Apply):
         if atom.function == ("min" if from_above else "max"):
             yield from atom.args

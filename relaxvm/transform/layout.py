@@ -7,6 +7,7 @@ every transpose downstream until it meets its inverse, so only those at a networ
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from relaxvm.ir import dims, ops
@@ -20,8 +21,9 @@ from relaxvm.transform.simplify import merge_reshapes
 
 
 def settle_layout(body: Region) -> None:
-    rules: dict[Any, list[Rule]] = {node.op: [_sink] for node in body.walk() if node.op.kind is Kind.ELEMENTWISE}
-    rules |= {op: [_sink] for op in (ops.CONCAT, ops.REDUCE, ops.SLICE, ops.PAD, ops.GATHER)}
+    sink = partial(_sink, settled=set())
+    rules: dict[Any, list[Rule]] = {node.op: [sink] for node in body.walk() if node.op.kind is Kind.ELEMENTWISE}
+    rules |= {op: [sink] for op in (ops.CONCAT, ops.REDUCE, ops.SLICE, ops.PAD, ops.GATHER)}
     rules |= {
         ops.TRANSPOSE: [_merge_transposes],
         ops.RESHAPE: [merge_reshapes, _sink_through_reshape],
@@ -39,8 +41,10 @@ def _merge_transposes(node: Node, uses: Uses) -> Value | None:
         return ops.transpose(inner.inputs[0], permuted(inner.attrs["perm"], node.attrs["perm"]))
 
 
-def _sink(node: Node, uses: Uses) -> Value | None:
+def _sink(node: Node, uses: Uses, settled: set[Value]) -> Value | None:
     """op(transpose(x)) becomes transpose(op(x))."""
+    if node.output in settled:
+        return None
     is_variadic = node.op.kind is Kind.ELEMENTWISE or node.op is ops.CONCAT
     laid_out = node.inputs if is_variadic else node.inputs[:1]
     largest = max(dims.estimate(value.tensor.size) for value in laid_out)
@@ -60,6 +64,8 @@ def _sink(node: Node, uses: Uses) -> Value | None:
     if "pads" in attrs:
         attrs["pads"] = permuted(attrs["pads"], inverse(perm))
     result = emit(node.op, *(_undo(value, perm) for value in laid_out), *node.inputs[len(laid_out) :], **attrs)
+    if not all(_is_free_to_undo(value, perm) for value in leading):
+        settled.add(result)  # with three axes, the other operand's new transpose would sink back, and so on for ever
     with attributed_to(*transpose.sources):
         return ops.transpose(result, perm)
 

@@ -9,7 +9,7 @@ from typing import Any
 from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.ir import dims
-from relaxvm.ir.builder import as_value, contents, emit_node, trace_region
+from relaxvm.ir.builder import as_value, contents, emit_node, emit_once, trace_region
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Function, Region, Value
 from relaxvm.ir.primitive import Kind, Primitive, Typing
@@ -145,9 +145,9 @@ RESOLVE_SHAPE = Primitive("resolve_shape", Kind.VM, lambda typing, x, **_: _bind
 def read_dims(x: Value) -> Shape:
     """An integer tensor's elements as dimensions, which are read at run time if they must be."""
     known = contents(x) if x.data is None or x.dtype not in dtypes.INTEGERS else x.data.astype(object)
-    return emit_node(READ_DIMS, [x]).defines if known is None else tuple(known.flat)
+    return emit_once(READ_DIMS, [x]).defines if known is None else tuple(known.flat)
 
 
 def resolve_shape(target: Value, old_shape: Shape, zero_copies: bool) -> Shape:
     """The shape that ONNX's Reshape makes of a target that is known only at run time."""
-    return emit_node(RESOLVE_SHAPE, [target], old_shape=old_shape, zero_copies=zero_copies).defines
+    return emit_once(RESOLVE_SHAPE, [target], old_shape=old_shape, zero_copies=zero_copies).defines

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from relaxvm.ir.builder import emit_node
+from relaxvm.ir.builder import emit_node, emit_once
 from relaxvm.ir.graph import Value
 from relaxvm.ir.ops.calls import Promise, promised
 from relaxvm.ir.primitive import Kind, Primitive
@@ -18,7 +18,7 @@ CONTAINER = Primitive("container", Kind.VM, promised)  # its result may hold its
 
 
 def on_host(name: str, inputs: Sequence[Value], results: Sequence[Promise], *options: Any) -> list[Value]:
-    return emit_node(ON_HOST, inputs, name=name, results=tuple(results), options=options).outputs
+    return emit_once(ON_HOST, inputs, name=name, results=tuple(results), options=options).outputs
 
 
 def on_container(name: str, inputs: Sequence[Value], result: Promise | Container) -> Value:
