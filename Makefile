@@ -1,15 +1,35 @@
+SHELL := bash
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint benchmark install-check dev-libraries gpu-check gpu-test gpu-sanitize gpu-benchmark clean
+.PHONY: demo test test-slow test-exported exports lint benchmark install-check dev-libraries gpu-check gpu-test gpu-sanitize gpu-benchmark clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -rfEs
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -rfEs -m slow
+
+test-exported: $(READY) exports
+	$(BIN)/python -m pytest -q -rfEs -m exported
+
+# Writes the transformers and recurrent networks. The frameworks, about 7 GB, get environments of their own.
+exports: build/models/distilgpt2-dynamo.onnx build/models/keras_transformer.onnx
+
+build/models/distilgpt2-dynamo.onnx:
+	$(PYTHON) -m venv build/pytorch
+	build/pytorch/bin/python -m pip install --quiet torch onnx onnxscript transformers
+	build/pytorch/bin/python -m benchmarks.export {vit,distilbert,whisper_encoder,lstm,distilgpt2}-{torchscript,dynamo}
+
+build/models/keras_transformer.onnx:
+	$(PYTHON) -m venv build/keras
+	build/keras/bin/python -m pip install --quiet tensorflow-cpu tf2onnx keras
+	build/keras/bin/python -m benchmarks.export keras_lstm keras_transformer
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ Entrants = Mapping[str, tuple[str, Path]]  # by a column's heading: the engine, 
 class Result(NamedTuple):
     seconds: float
     error: float  # against the yardstick
+    first_seconds: float  # of the call that saw its shapes for the first time
 
 
 def pair(executable: Path, model: Path) -> Entrants:
@@ -50,4 +51,7 @@ def compare(
         for label in [label for label in everyone if best[label] < _HOPELESS * best[YARDSTICK]] * (rounds - 1):
             best[label] = min(best[label], everyone[label].median_seconds(seconds))
         right = everyone[YARDSTICK].result
-        return {label: Result(best[label], relative_error(worker.result, right)) for label, worker in everyone.items()}
+        return {
+            label: Result(best[label], relative_error(worker.result, right), worker.first_call_seconds)
+            for label, worker in everyone.items()
+        }

@@ -4,6 +4,7 @@ As a script it serves one model: it answers each line on stdin, a number of seco
 time of a call over that long. It imports only what its engine needs.
 """
 
+import functools
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from benchmarks import generation
 
 _SETTLE_SECONDS = 0.2  # for the other engine's threads to stop spinning
 _SLOW_SECONDS = 2
@@ -81,7 +84,7 @@ class Worker:
         command = [sys.executable, "-m", "benchmarks.engines", engine, model, inputs, result, str(threads)]
         start = time.perf_counter()
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.peak_megabytes = self._answer()
+        self.peak_megabytes, self.first_call_seconds = self._answer(), self._answer()
         self.startup_seconds = time.perf_counter() - start
         self.result = np.load(result)
 
@@ -100,7 +103,7 @@ class Worker:
         self.process.communicate()
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     status = Path("/proc/self/status")
     if status.exists():  # on Linux, getrusage would count the parent's memory at the time of the fork
         return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
@@ -112,8 +115,12 @@ def _peak_megabytes() -> float:
 def _serve(engine: str, model: str, inputs_path: str, result_path: str, threads: str) -> None:
     inputs = dict(np.load(inputs_path))
     run = ENGINES[engine](model, inputs, int(threads))
-    np.save(result_path, run(inputs)[0])
-    print(_peak_megabytes(), flush=True)
+    if generation.is_generator([*inputs]):
+        run = functools.partial(generation.generate, run)
+    start, result = time.perf_counter(), run(inputs)[0]
+    seconds = time.perf_counter() - start
+    np.save(result_path, result)
+    print(peak_megabytes(), seconds, sep="\n", flush=True)
     for line in sys.stdin:
         times, deadline = [], time.perf_counter() + float(line)
         while (start := time.perf_counter()) < deadline or (len(times) < 5 and sum(times) < _SLOW_SECONDS):

@@ -1,13 +1,16 @@
 """The benchmark's models, written out as ONNX with no PyTorch, and their inputs."""
 
+import functools
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+from benchmarks import export_sequences, generation
 
 FOLDER = Path("build", "models")
 
@@ -113,7 +116,7 @@ def mobilenet_v2() -> onnx.ModelProto:
 
 
 class Offline(Exception):
-    pass
+    """The model is not to be had here."""
 
 
 def _download(repository: str, name: str) -> str:
@@ -150,12 +153,20 @@ def _resnet(depth: int) -> Path:
         return _written(f"resnet{depth}-seeded", lambda: resnet(depth))
 
 
+def _exported(name: str) -> Path:
+    if not (path := FOLDER / f"{name}.onnx").exists():
+        raise Offline("`make exports` writes it")
+    return path
+
+
 MODELS: dict[str, Callable[[], Path]] = {
     "resnet18": lambda: _resnet(18),
     "resnet50": lambda: _resnet(50),
     "mobilenetv2": lambda: _written("mobilenetv2", mobilenet_v2),
     "stem": lambda: _written("stem", stem),
     "minilm": lambda: Path(_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
+    "piper": lambda: Path(_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")),
+    **{name: functools.partial(_exported, name) for name in export_sequences.NAMES},
 }
 
 
@@ -170,3 +181,24 @@ def images(batch: int = 1) -> dict[str, np.ndarray]:
 def tokens(batch: int = 1, length: int = 128) -> dict[str, np.ndarray]:
     ids = np.random.default_rng(1).integers(1000, 30000, (batch, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def phonemes(length: int = 64) -> dict[str, np.ndarray]:
+    """For Piper, with both noise scales at zero."""
+    ids = np.random.default_rng(1).integers(3, 130, (1, length))
+    return {"input": ids, "input_lengths": np.int64([length]), "scales": np.float32([0, 1, 0])}
+
+
+def inputs_for(specs: Sequence[tuple[str, str, tuple]], batch: int = 1, length: int = 128) -> dict[str, np.ndarray]:
+    """For a voice, a text model or an image model. A generator's cache starts empty."""
+    names, random = [name for name, _, _ in specs], np.random.default_rng(1)
+    if "input_lengths" in names:
+        return phonemes(length // 2)
+    is_generator = generation.is_generator(names)
+    known = tokens(batch, generation.PROMPT_TOKENS if is_generator else length)
+
+    def floats(first: int | str, *rest: int | str) -> np.ndarray:
+        sizes = (size if isinstance(size, int) else 0 if is_generator else 224 for size in rest)
+        return random.standard_normal((first if isinstance(first, int) else batch, *sizes), np.float32)
+
+    return {name: known[name] if name in known else floats(*shape) for name, _, shape in specs}

@@ -38,17 +38,6 @@ def mapped(path: PathLike) -> np.ndarray:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
-def release_pages(array: np.ndarray) -> bool:
-    """If the array is a view of a mapped file, gives back the memory that reading the file has taken."""
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
-        owner.madvise(mmap.MADV_DONTNEED)
-        return True
-    return False
-
-
 @contextmanager
 def appending(path: PathLike) -> Iterator[BinaryIO]:
     try:
@@ -92,6 +81,8 @@ def writing_arrays(path: PathLike) -> Iterator[Callable[[str, np.ndarray], None]
 
         def add(name: str, array: np.ndarray) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array, allow_pickle=False)
+                # The format has no names for the types of ml_dtypes, so they are stored as bytes.
+                stored = array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+                np.lib.format.write_array(entry, stored, allow_pickle=False)
 
         yield add

@@ -1,5 +1,6 @@
 """What the tests share: models, oracles, and memory that exposes faults."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -95,14 +96,22 @@ def onnx_model(text, opset=17, **initializers):
     return model
 
 
-def onnx_runtime(model, *args):
+def _session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     options.add_session_config_entry("session.x64quantprecision", "1")  # or its 8-bit products saturate on AVX2
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_session(model):
+    return functools.partial(_session(model).run, None)
+
+
+def onnx_runtime(model, *args):
+    session = _session(model)
     return session.run(None, {info.name: arg for info, arg in zip(session.get_inputs(), args, strict=True)})
 
 

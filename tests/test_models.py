@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import relaxvm
-from benchmarks import models
+from benchmarks import export_sequences, generation, models
 from benchmarks.engines import relative_error
-from tests.support import in_a_new_process, kernel_calls, kernel_names, onnx_runtime, saved_and_loaded
+from tests.support import in_a_new_process, kernel_calls, kernel_names, onnx_runtime, onnx_session, saved_and_loaded
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,41 @@ def test_quantized_minilm_is_as_near_to_float_as_in_onnx_runtime(tmp_path):
         inputs = models.tokens(batch, length)
         (right,), (theirs,) = (onnx_runtime(model, *inputs.values()) for model in (exact, quantized))
         assert relative_error(vm.run(inputs)[0], right) < 1.1 * relative_error(theirs, right)
+
+
+@pytest.mark.slow
+def test_piper_speaks_for_as_long_as_its_input_says(tmp_path):
+    try:
+        model = models.MODELS["piper"]()
+    except models.Offline as error:
+        pytest.skip(str(error))
+    vm = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2)
+    for inputs in map(models.phonemes, (1, 5, 40)):
+        assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-3
+    noisy = inputs | {"scales": np.float32([0.667, 1, 0])}
+    assert not np.array_equal(vm.run(noisy)[0], vm.run(noisy)[0])
+
+
+@pytest.mark.exported
+@pytest.mark.parametrize("name", export_sequences.NAMES)
+def test_an_exported_model(name, tmp_path):
+    model = models.MODELS[name]()
+    executable = saved_and_loaded(model, tmp_path)
+    engines = relaxvm.VirtualMachine(executable).run, onnx_session(model)
+    for batch, length in [(1, 128), (2, 128 if "lstm" in name or "keras" in name else 9)]:
+        inputs = models.inputs_for(executable.inputs, batch, length)
+        if "distilbert" in name:
+            inputs["attention_mask"][-1, 5:] = 0
+        ours, theirs = (
+            generation.generate(run, inputs) if generation.is_generator([*inputs]) else run(inputs) for run in engines
+        )
+        assert relative_error(ours[0], theirs[0]) < 1e-4
+
+
+@pytest.mark.exported
+def test_the_example_continues_a_text():
+    result = in_a_new_process("-m", "examples.generate", "Once upon a")
+    assert result.stdout.startswith("Once upon a time"), result.stderr
 
 
 def test_the_demo_runs_to_its_end():

@@ -8,6 +8,7 @@ from relaxvm import VirtualMachine, files
 from relaxvm.cli import options
 from relaxvm.cli.arrays import read_arrays
 from relaxvm.errors import format_shape
+from relaxvm.vm import arguments
 
 
 def run(
@@ -31,6 +32,7 @@ def run(
     executable = options.open_model(
         model, options.parse_shapes(shape), target, offload, dtype, config, tuning, threads=threads
     )
+    arguments.require_tensors(executable.inputs + executable.outputs)
     results = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph).run(arrays)
     named = {spec.name: result for spec, result in zip(executable.outputs, results, strict=True)}
     if output:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from relaxvm import buffers
 from relaxvm.codegen import notes
 from relaxvm.codegen.control_flow import CONTROL_FLOW
 from relaxvm.codegen.kernels import KernelTable
@@ -35,6 +36,8 @@ from relaxvm.vm.bytecode import (
     TensorSpec,
 )
 
+_WORTH_SHARING = 1 << 20  # bytes
+
 
 class ConstantPool:
     def __init__(self) -> None:
@@ -45,7 +48,9 @@ class ConstantPool:
         if value not in self._operands:
             assert value.data is not None
             self._operands[value] = Constant(len(self.arrays))
-            self.arrays.append(memory.aligned_copy(value.data))
+            is_shared = value.data.nbytes >= _WORTH_SHARING and buffers.is_ready_for_kernels(value.data)
+            self.arrays.append(value.data if is_shared else memory.aligned_copy(value.data))
+            buffers.release_pages(value.data)
         return self._operands[value]
 
 
@@ -210,13 +215,9 @@ class Emitter:
         return self._foreign_call(node, *args) if op is ops.FOREIGN else CONTROL_FLOW[op](self, node, args)
 
     def _option(self, option: Any) -> Operand:
-        return (
-            self.shape(option)
-            if isinstance(option, tuple)
-            else self.dim(option)
-            if isinstance(option, Symbolic)
-            else Literal(option)
-        )
+        if isinstance(option, tuple):
+            return self.shape(option)
+        return self.dim(option) if isinstance(option, Symbolic) else Literal(option)
 
     def _foreign_call(self, node: Node, *args: Operand) -> Sequence[Operand]:
         returned, use = self.register(), self.kernels.use_offload(node)

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from relaxvm.ir import ops
+from relaxvm.ir import dims, ops
+from relaxvm.ir.builder import CHECK
 from relaxvm.ir.graph import Node, Region
+from relaxvm.ir.types import symbols_in
 from relaxvm.vm.bytecode import Goto, If, Literal, Operand, Register
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ def _branch(e: Emitter, node: Node, args: Sequence[Operand]) -> Sequence[Operand
 
 @contextmanager
 def _repeating(
-    e: Emitter, body: Region, state: Sequence[Operand], trips: Operand, *conditions: Register
+    e: Emitter, body: Region, state: Sequence[Operand], trips: Operand, *conditions: Register, is_uniform: bool = False
 ) -> Iterator[Register]:
     """Yields the register that counts the iterations."""
     iteration = e.builtin("move", Literal(0))
@@ -50,7 +52,10 @@ def _repeating(
         e.known[body.defines[0]] = iteration
         e.bind(body.params, state)
         yield iteration
-    e.builtin("dim_add", iteration, Literal(1), result=iteration)
+    if is_uniform:
+        e.builtin("next_iteration", iteration, trips, result=iteration)
+    else:
+        e.builtin("dim_add", iteration, Literal(1), result=iteration)
     e.code.append(Goto(top - len(e.code)))
     for register, position in exits.items():
         e.code[position] = If(register, len(e.code) - position)
@@ -77,6 +82,20 @@ def _loop(e: Emitter, node: Node, args: Sequence[Operand]) -> Sequence[Operand]:
     return [*state, *stacks]
 
 
+def _is_uniform(body: Region) -> bool:
+    """Whether each iteration calls the same kernels on the same shapes, and passes its checks if both ends do."""
+    iteration = body.defines[0]
+    for node in body.nodes:
+        if node.op is CHECK:
+            condition = node.attrs["condition"]
+            stride = dims.stride_of(condition.right - condition.left, iteration)
+            if stride is None or (condition.relation == "broadcasts" and iteration in node.symbols()):
+                return False
+        elif node.op not in (*ops.KERNELS, ops.RESHAPE, ops.ASSEMBLE):
+            return False
+    return iteration not in symbols_in([value.type for node in body.walk() for value in node.outputs])
+
+
 def _scan(e: Emitter, node: Node, args: Sequence[Operand]) -> Sequence[Operand]:
     (body,), carried = node.regions, len(args)
     storages, spares = (
@@ -88,7 +107,7 @@ def _scan(e: Emitter, node: Node, args: Sequence[Operand]) -> Sequence[Operand]:
         for storage, value in zip(storages[carried:], node.outputs[carried:], strict=True)
     ]
     state = [e.builtin("move", arg) for arg in args]
-    with _repeating(e, body, state, e.dim(node.attrs["trips"])):
+    with _repeating(e, body, state, e.dim(node.attrs["trips"]), is_uniform=_is_uniform(body)):
         _move(e, state, e.region(body, storages)[:carried])
         for storage, spare in zip(storages, spares, strict=False):
             _move(e, [storage, spare], [spare, e.builtin("move", storage)])

@@ -92,9 +92,8 @@ class ExternalData:
         values, positions = self.array(sparse.values), self.array(sparse.indices)
         with _reading(sparse.values):
             dense = np.zeros(tuple(sparse.dims), values.dtype)
-            dense.flat[np.ravel_multi_index(tuple(positions.T), dense.shape) if positions.ndim == 2 else positions] = (
-                values
-            )
+            flat = np.ravel_multi_index(tuple(positions.T), dense.shape) if positions.ndim == 2 else positions
+            dense.flat[flat] = values
             return dense
 
     def _mapped(self, tensor: onnx.TensorProto, dtype: str, size: int) -> np.ndarray:

@@ -134,7 +134,8 @@ def from_dims(elements: Sequence[Dim], shape: Sequence[int], dtype: str = "int64
     if dtype == "int32":  # sizes never wrap around, so neither may what stands for them
         with checking() as check:
             for element in elements:
-                check.at_most(dims.maximum(element, -element), 2**31 - 1, "the size {} overflows int32", element)
+                for signed in (element, -element):
+                    check.at_most(signed, 2**31 - 1, "the size {} overflows int32", element)
     return emit(DIMS, elements=tuple(elements), type=TensorType(dtype, tuple(shape)))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from relaxvm import dtypes
 from relaxvm.errors import Error
+from relaxvm.vm import arguments
 from relaxvm.vm.executable import Executable
 
 
@@ -19,6 +20,7 @@ def usual_size(axis: int) -> int:
 
 def seeded_inputs(executable: Executable, shapes: Mapping[str, Sequence[int | str]] | None = None) -> dict[str, Any]:
     shapes = shapes or {}
+    arguments.require_tensors(executable.inputs)
     for name in shapes.keys() - {spec.name for spec in executable.inputs}:
         raise Error(f"there is no input named '{name}'; the model takes ({', '.join(map(str, executable.inputs))})")
     sizes = {
@@ -35,9 +37,8 @@ def seeded_inputs(executable: Executable, shapes: Mapping[str, Sequence[int | st
         ]
         try:
             # Ones are valid as token ids, as token types and as a mask.
-            arrays[name] = (
-                random.standard_normal(shape).astype(dtype) if dtype in dtypes.FLOATS else np.ones(shape, dtype)
-            )
+            draw = random.standard_normal if dtype in dtypes.FLOATS else np.ones
+            arrays[name] = draw(shape).astype(dtypes.numpy_type(dtype))
         except (MemoryError, ValueError):
             raise Error(f"input '{name}' is too large to make") from None
     return arrays

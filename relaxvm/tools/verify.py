@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from relaxvm import files
-from relaxvm.errors import Error, format_shape
+from relaxvm import dtypes, files
+from relaxvm.errors import Error, Source, format_shape
 from relaxvm.tools.findings import Check, Verification
 from relaxvm.tools.inputs import seeded_inputs
 from relaxvm.tools.reference import Counterpart, run_reference
@@ -31,7 +31,8 @@ from relaxvm.vm.machine import VirtualMachine
 from relaxvm.vm.memory import Tensor
 from relaxvm.vm.notes import Notes
 
-_TOLERANCE, _HALF_TOLERANCE = 5e-5, 1e-2
+_DRAW = "vm.builtin.draw"
+_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "": 5e-5}  # the first whose name is in the kernel's graph
 # For a call that uses 8 bits: the relative error, and the worst element's. A tie may round either way.
 _BYTES_TOLERANCES = 1e-2, 0.1
 _QUANTIZATION_TOLERANCES = 0.1, 10  # against a float reference, whose outliers are clipped on purpose
@@ -55,6 +56,7 @@ def verify(
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise Error(f"tolerance must be a relative error that is not negative, not {tolerance!r}")
     executable = _build(model, reference, threads, options)
+    arguments.require_tensors(executable.inputs + executable.outputs)
     given = seeded_inputs(executable, options.get("shapes")) if inputs is None else inputs
     arrays = arguments.as_arrays(executable.inputs, arguments.in_order(executable.inputs, given))
     if not executable._notes:
@@ -72,6 +74,8 @@ def verify(
         results = dict(zip(outputs, checker.run(on_device), strict=True))
         checker.judge(on_device)
     found = Verification(checker.checks, math.inf)
+    if found.culprit and checker.first_draw and found.culprit.number >= checker.first_draw[0]:
+        raise Error(f"{checker.first_draw[1]} draws random numbers, so what follows it cannot match the reference")
     misfits = [name for name, ours in results.items() if name not in tensors or tensors[name].shape != ours.shape]
     if not misfits:
         found.output_error = max(_errors(ours, tensors[name])[0] for name, ours in results.items())
@@ -124,6 +128,7 @@ class _Checker:
         is_reference_quantized: bool,
     ) -> None:
         self.checks: list[Check] = []
+        self.first_draw: tuple[int, Source] | None = None  # after how many calls random numbers were drawn
         self._context, self._device, self._kernels = context, context.device, notes.kernels
         self._tensors, self._tolerance, self._save = tensors, tolerance, save
         code = context.executable._function("main").code
@@ -143,6 +148,8 @@ class _Checker:
 
     def _watch(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
         result = perform()
+        if call.callee == _DRAW and call.nodes and not self.first_draw:
+            self.first_draw = len(self.checks), call.nodes[0]
         if call.is_kernel:
             kernel_call = KernelCall.of(call, args if call.writes_output else [*args, *result[:1]])
             self._check(kernel_call, kernel_call.tensors[-1].numpy())
@@ -150,7 +157,7 @@ class _Checker:
 
     def _check(self, call: KernelCall, ours: np.ndarray) -> None:
         self._graphs += self._kernels[call.call.callee].graph
-        usual = _HALF_TOLERANCE if "float16" in self._graphs else _TOLERANCE
+        usual = next(tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in self._graphs)
         tolerances = self._in_bytes if re.search(r"quantize\(|widen=|fill=", self._graphs) else (usual, usual)
         if self._tolerance is not None:
             tolerances = self._tolerance, self._tolerance * (tolerances[1] / tolerances[0])
@@ -189,7 +196,7 @@ class _Checker:
 
     def _nudged(self, array: np.ndarray) -> np.ndarray:
         """With the last bit changed at random. Zeros and ones are exact, as masks are."""
-        if array.dtype.kind != "f":
+        if array.dtype.name not in dtypes.FLOATS:
             return array
         with np.errstate(all="ignore"):
             moved = np.nextafter(array, self._random.choice([-np.inf, np.inf], array.shape).astype(array.dtype))

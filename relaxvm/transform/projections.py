@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relaxvm import buffers
 from relaxvm.ir import aliases, ops
 from relaxvm.ir.builder import adopt, attributed_to, collecting
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
@@ -68,6 +69,7 @@ def _merge(region: Region, x: Value, siblings: Sequence[_Projection]) -> None:
     sources = merge_sources(*(item.product.sources + item.last.sources for item in siblings))
     with collecting() as nodes, attributed_to(*sources):
         merged = x @ adopt(np.concatenate([item.weights for item in siblings], axis=1))
+        buffers.release_pages(siblings[0].weights)
         if any(item.last is not item.product for item in siblings):
             merged = merged + adopt(np.concatenate([item.bias for item in siblings]))
     position = min(region.nodes.index(item.product) for item in siblings)

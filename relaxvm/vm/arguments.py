@@ -75,6 +75,8 @@ def _convert(spec: TensorSpec, arg: Any) -> np.ndarray:
             raise TypeError(f"expected an array, but got {type(arg).__name__}")
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise Error(f"input '{spec.name}' cannot be read: {error}") from None
+    if spec.dtype not in _DTYPES and array.dtype == np.dtype(f"V{dtypes.ITEM_SIZE[spec.dtype]}"):
+        array = array.view(dtypes.numpy_type(spec.dtype))  # as a .npy file holds it
     check_dtype(spec, array.dtype.name)
     return np.require(array, dtypes.numpy_type(spec.dtype), ["C", "A"])
 

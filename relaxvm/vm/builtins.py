@@ -29,6 +29,7 @@ class Machine(Protocol):
     streams: dict[str, np.random.Generator]
 
     def allocate(self, size: int, temporary: str | None = None) -> Storage: ...
+    def next_iteration(self, iteration: int, trips: int) -> int: ...
     def invoke(self, name: str, args: Sequence[Any]) -> tuple[Tensor, ...]: ...
 
 
@@ -77,6 +78,12 @@ BUILTINS.update({PREFIX + name: Builtin(function, False, True) for name, functio
 def alloc_storage(machine: Machine, size: int, temporary: str | None = None) -> Storage:
     """A temporary is no longer in use by the time that one of its name is next asked for."""
     return machine.allocate(size, temporary)
+
+
+@builtin(takes_machine=True)
+def next_iteration(machine: Machine, iteration: int, trips: int) -> int:
+    """For a scan whose iterations differ only in their number. The machine may do all but the last few at once."""
+    return machine.next_iteration(iteration, trips)
 
 
 @builtin()

@@ -53,10 +53,8 @@ class Cpu(Device):
         def run() -> None:
             if call.is_empty:
                 return
-            workspace, kernel = (
-                self.workspace(self.threads * call.numbers[-1]),
-                self._library.addresses[call.call.callee],
-            )
+            workspace = self.workspace(self.threads * call.numbers[-1])
+            kernel = self._library.addresses[call.call.callee]
             table = [1, workspace, self._pool, ctypes.addressof(self._status), kernel, 0, 0]
             words = array("q", table + [tensor.storage.address for tensor in call.tensors] + call.numbers)
             address = words.buffer_info()[0]

@@ -12,7 +12,7 @@ from relaxvm.vm import array_builtins, containers  # noqa: F401 (they add to the
 from relaxvm.vm.builtins import BUILTINS
 from relaxvm.vm.bytecode import Call, Constant, Function, Goto, If, Instruction, Operand, Register, Ret
 from relaxvm.vm.device import KernelCall
-from relaxvm.vm.launch import Batch
+from relaxvm.vm.launch import Batch, Repeat
 from relaxvm.vm.memory import Storage, Tensor
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ class Interpreter:
     def __init__(self, context: Context, observer: Observer | None = None) -> None:
         self.context, self.device, self.observer = context, context.device, observer
         self.streams = context.streams
+        self._pattern: list[KernelCall] | None = None  # the calls of a scan's second and third iterations
 
     def allocate(self, size: int, temporary: str | None = None) -> Storage:
         """A temporary's memory is kept for the next time that it is asked for, since fresh pages are slow."""
@@ -71,8 +72,8 @@ class Interpreter:
             kept[temporary] = self.device.allocate(size)
         return kept[temporary]
 
-    def prepare_kernel(self, call: KernelCall) -> Callable[[], None]:
-        if not call.call.is_offloaded and (step := self.device.launch_alone(call)):
+    def prepare_kernel(self, call: KernelCall | Repeat) -> Callable[[], None]:
+        if isinstance(call, KernelCall) and not call.call.is_offloaded and (step := self.device.launch_alone(call)):
             return step
         batch = Batch(self.device, self.context.libraries, [call], operator.attrgetter("address"))
 
@@ -80,7 +81,19 @@ class Interpreter:
             batch.run()
             self.device.finish()  # no branch may be taken on what a bad index gave
 
-        return run_and_check if call.call.lookups else batch.run
+        return run_and_check if isinstance(call, Repeat) or call.call.lookups else batch.run
+
+    def next_iteration(self, iteration: int, trips: int) -> int:
+        """The state alternates between two storages, so the second and third iterations show what the rest do."""
+        times = (trips - 4) // 2
+        if iteration == 0 and times > 0 and not self.observer:
+            self._pattern = []
+        elif iteration == 2 and self._pattern is not None:
+            # Copies, since a batch knows its calls by identity.
+            repeat, self._pattern = Repeat([KernelCall(*call) for call in self._pattern], times), None
+            self.prepare_kernel(repeat)()
+            return 3 + 2 * times
+        return iteration + 1
 
     def invoke(self, name: str, args: Sequence[Any]) -> tuple[Any, ...]:
         program, is_watched = self.context.program(name), self.observer is not None
@@ -108,7 +121,9 @@ class Interpreter:
         if not call.is_kernel:
             perform = partial(self._call_in_python, call, args)
         elif call.result is None:
-            perform = self.prepare_kernel(KernelCall.of(call, args))
+            perform = self.prepare_kernel(kernel_call := KernelCall.of(call, args))
+            if self._pattern is not None:
+                self._pattern.append(kernel_call)
         else:
             perform = partial(self.context.libraries.evaluate, call, args)
         return self.observer(call, list(args), perform) if self.observer else perform()

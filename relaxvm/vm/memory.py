@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from relaxvm import dtypes
+from relaxvm.buffers import ALIGNMENT
 from relaxvm.errors import Error, format_shape
-
-ALIGNMENT = 64  # a cache line, and the widest vector
 
 _read_word = ctypes.c_int64.from_address
 

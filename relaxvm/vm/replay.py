@@ -1,8 +1,7 @@
 """Runs a function without interpreting it again, when its input shapes have been seen before.
 
 A function whose calls depend on shapes alone is interpreted once per set of input shapes, with its
-kernels recorded instead of run, and its scans unrolled. From then on a call is one loop over the
-recorded kernels.
+kernels recorded instead of run. From then on a call is one loop over the recorded kernels.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ from relaxvm.vm.bytecode import Call
 from relaxvm.vm.device import KernelCall
 from relaxvm.vm.executable import Executable
 from relaxvm.vm.interpreter import Interpreter, Observer
-from relaxvm.vm.launch import Batch
+from relaxvm.vm.launch import Batch, Repeat
 from relaxvm.vm.memory import Storage, Tensor
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def is_replayable(executable: Executable, name: str) -> bool:
 
 
 class TooLong(Exception):
-    """A loop makes too many calls to be worth keeping."""
+    """A scan that has to be unrolled makes too many calls to be worth keeping."""
 
 
 class Recording(Interpreter):
@@ -50,7 +49,7 @@ class Recording(Interpreter):
 
     def __init__(self, context: Context, name: str, inputs: Sequence[Tensor], observer: Observer | None) -> None:
         super().__init__(context, observer)
-        self.calls: list[KernelCall] = []
+        self.calls: list[KernelCall | Repeat] = []
         self._storages: dict[object, Storage] = {}
         self.inputs = [tensor._replace(storage=Storage(tensor.nbytes)) for tensor in inputs]
         self.outputs = self.invoke(name, self.inputs)
@@ -69,7 +68,7 @@ class Recording(Interpreter):
         storage.size = max(storage.size, size)
         return storage
 
-    def prepare_kernel(self, call: KernelCall) -> Callable[[], None]:
+    def prepare_kernel(self, call: KernelCall | Repeat) -> Callable[[], None]:
         if len(self.calls) >= MAX_CALLS:
             raise TooLong
         return lambda: self.calls.append(call)
@@ -78,7 +77,7 @@ class Recording(Interpreter):
 class Plan:
     """Recorded calls, bound to an arena. Only the addresses of the inputs and outputs change between runs."""
 
-    def __init__(self, context: Context, recording: Recording, calls: Sequence[KernelCall]) -> None:
+    def __init__(self, context: Context, recording: Recording, calls: Sequence[KernelCall | Repeat]) -> None:
         offsets, arena = recording.arena_offsets, context.arena.address
         self.address: Callable[[Storage], int] = lambda item: arena + offsets[item] if item in offsets else item.address
         self.batch = Batch(context.device, context.libraries, calls, self.address)

@@ -54,26 +54,26 @@ def test_it_is_never_used_unless_asked_for():
 
 STRINGS = onnx.helper.make_tensor("words", onnx.TensorProto.STRING, [3], [b"1.5", b"2", b"-4"])
 CASES = {
-    "a size that depends on data": "{ r = Relu(x)  i = NonZero(r)  y = Add(i, i) }",
-    "several results": "{ v, i = TopK(x, two)  f = Cast<to=1>(i)  y = Mul(v, f) }",
-    "a form of an operator that we lack": """{ u = Unsqueeze(x, zero)  p, i = MaxPool<kernel_shape=[2]>(u)
-        y = Neg(i) }""",
-    "a sequence in between": """{ s = SplitToSequence<axis=1>(x)  a = SequenceAt(s, first)  n = Neg(a)
-        t = SequenceInsert(s, n)  y = ConcatFromSequence<axis=1>(t) }""",
+    "a size that depends on data": "{ f = Reshape(x, flat)  u, i, c = com.microsoft.Unique(f)  y = Add(u, u) }",
+    "several results": """{ f = Reshape(x, flat)  u, i, c = com.microsoft.Unique(f)  g = Cast<to=1>(c)
+        y = Mul(u, g) }""",
+    "strings in between": "{ i = Cast<to=7>(x)  s = Cast<to=8>(i)  t = Identity(s)  y = Cast<to=1>(t) }",
+    "a sequence of strings": """{ s = SplitToSequence(words)  a = SequenceAt(s, first)  f = Cast<to=1>(a)
+        y = Add(x, f) }""",
     "a constant of a type that we lack": "{ f = Cast<to=1>(words)  y = Add(x, f) }",
     "inside a branch": """{ m = ReduceMax<keepdims=0>(x)  c = Greater(m, half)  y = If(c) <
         then_branch = t () => (float[n, 3] a) { a = com.microsoft.Gelu(x) },
         else_branch = e () => (float[n, 3] b) { b = Neg(x) }> }""",
-    "a graph that captures values": """{ k = Exp(x)  s = ReduceSum<keepdims=0>(k, zero)  t, y = Scan(s, x) <
-        num_scan_inputs = 1, body = b (float[3] state, float[3] row) => (float[3] next, float[3] out) {
-            next = Add(state, row)  out = Mul(next, s) }> }""",
+    "a graph that captures values": """{ k = Exp(x)  m = ReduceMax<keepdims=0>(x)  c = Greater(m, half)  s = If(c) <
+        then_branch = t () => (string[n, 3] a) { a = Cast<to=8>(k) },
+        else_branch = e () => (string[n, 3] b) { b = Cast<to=8>(x) }>  y = Cast<to=1>(s) }""",
     "a rank that inference cannot tell": "{ s = com.microsoft.ExpandDims(x, axis)  y = Abs(s) }",
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_awkward_nodes(name):
-    constants = {"two": [2], "zero": [0], "first": 0, "half": np.float32(0.5)}
+    constants = {"flat": [-1], "first": 0, "half": np.float32(0.5)}
     model = model_of(f"(float[n, 3] x, int32 axis) => (y) {CASES[name]}", **constants)
     model.graph.initializer.append(STRINGS)
     for rows in (2, 5):
@@ -97,11 +97,11 @@ def test_what_neither_can_run_is_explained(body, message):
 
 
 def test_its_errors_name_the_node_and_leave_the_vm_usable():
-    model = model_of("(float[n] x) => (y) { y, i = TopK(x, k) }", k=[3])
+    model = model_of("(float[n] x) => (y) { y = com.microsoft.BiasGelu(x, b) }", b=np.float32([8, 8, 8]))
     main = VirtualMachine(relaxvm.compile(model, offload=OFFLOAD))["main"]
-    with pytest.raises(Error, match=r"node 'y' \(TopK\), on onnxruntime: "):
+    with pytest.raises(Error, match=r"node 'y' \(BiasGelu\), on onnxruntime: "):
         main([1, 2])
-    assert main([1, 4, 2, 3]).tolist() == [4, 3, 2]
+    assert main([1, 4, 2]).tolist() == [9, 12, 10]
 
 
 def test_a_result_that_breaks_its_promise_never_reaches_a_kernel():

@@ -19,6 +19,8 @@ float cvt_f32_f16(unsigned short), max_NaN_f32(float, float), min_NaN_f32(float,
 unsigned short cvt_rn_f16_f32(float);
 double fma(double, double, double);
 UNARY(exp) UNARY(log) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(erfc)
+UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
+UNARY(expm1) UNARY(log1p)
 UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(fabs) BINARY(pow) BINARY(fmod) BINARY(copysign)
 
 __shared__ char so_that_the_section_exists __attribute__((used));

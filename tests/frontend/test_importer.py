@@ -10,11 +10,11 @@ PAIR = onnx_model("(float[n, 3] a, float[n, m] b) => (float[n, k] y) { y = Conca
 
 
 def test_all_unsupported_operators_are_listed_with_their_nodes():
-    text = """(float[2, 2] x, bool c) => (float[] y) { d = Det(x) e = Det(x) f = com.example.Magic(x)
-        y = If(c) <then_branch = a () => (float[] t) { t = NonZero(x) },
+    text = """(float[2, 2] x, bool c) => (float[] y) { d = ImageDecoder(x) e = ImageDecoder(x) f = com.example.Magic(x)
+        y = If(c) <then_branch = a () => (float[] t) { t = MaxRoiPool(x, x) },
                    else_branch = b () => (float[] u) { u = Neg(d) }> }"""
-    with pytest.raises(Error, match=r"Det: 'd', 'e'\n  NonZero: 't'\n  com.example.Magic: 'f'"):
-        relaxvm.compile(onnx_model(text))
+    with pytest.raises(Error, match=r"ImageDecoder: 'd', 'e'\n  MaxRoiPool: 't'\n  com.example.Magic: 'f'"):
+        relaxvm.compile(onnx_model(text, 20))
 
 
 @pytest.mark.parametrize(
@@ -25,10 +25,10 @@ def test_all_unsupported_operators_are_listed_with_their_nodes():
         ("y = Relu(x, x)", "cannot have 2 inputs"),
         ("y = Relu(z)", "'z' is not an input"),
         ("y = Concat(x, x)", "missing a required.*'axis'"),
-        ("y, where = MaxPool<kernel_shape=[2]>(x)", "its output 'where' is not supported"),
+        ("y, more = Relu(x)", "its output 'more' is not supported"),
         ("y = MaxPool<kernel_shape=[2], strides=[0]>(x)", "strides must be 1 fixed positive"),
         ("y = MaxPool<kernel_shape=[9]>(x)", r"the window does not fit an image of size \[4\]"),
-        ("y = Cast<to=16>(x)", "bfloat16 is not supported"),
+        ("y = Cast<to=14>(x)", "complex64 is not supported"),
         ("y = Cast<to=7>(x)", "declared as float32, but is computed as int64"),
         ("y = DepthToSpace<blocksize=2>(x)", r"inputs \(float32\[2, 3, 4\]\) are not valid"),
     ],

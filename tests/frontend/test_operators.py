@@ -1,69 +1,10 @@
-"""ONNX's own node tests: every supported operator passes some, and none gives a wrong result."""
-
-import copy
-import functools
-import re
-import warnings
-from pathlib import Path
+"""Operators, in the forms that ONNX's node tests leave out."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx.backend.test.loader import load_model_tests
 
 import relaxvm
-from relaxvm.frontend.importer import OLDEST_OPSET
-from relaxvm.frontend.registry import OPERATORS
 from tests.support import assert_close, both_devices, checked, normal, onnx_model, run
-
-# It counts the cells that overhang the padding. ONNX Runtime, PyTorch and ONNX's other tests do not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-# Inputs that fix a result's rank or layout, which real models give as constants.
-CONSTANT_INPUTS = {"axes", "axis", "steps"}
-SHARES = 4
-
-
-def as_array(item):
-    return onnx.numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else item
-
-
-@functools.cache
-def node_tests():
-    with warnings.catch_warnings(action="ignore"):
-        return load_model_tests(kind="node")
-
-
-@both_devices
-@pytest.mark.parametrize("share", range(SHARES))
-def test_node_tests_pass_or_are_refused(share, target):
-    ours = {*sorted(OPERATORS)[share::SHARES]}
-    passed, wrong = set(), []
-    for case in copy.deepcopy([case for case in node_tests() if case.model.graph.node[-1].op_type in ours]):
-        op_types = {node.op_type for node in case.model.graph.node}
-        if "expanded" in case.name or case.name == DISPUTED or not op_types <= OPERATORS.keys():
-            continue
-        given, expected = ([as_array(item) for item in part] for part in case.data_sets[0])
-        inputs = {info.name: array for info, array in zip(case.model.graph.input, given, strict=True)}
-        for name in inputs.keys() & CONSTANT_INPUTS:
-            case.model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name))
-        case.model.opset_import[0].version = max(case.model.opset_import[0].version, OLDEST_OPSET)
-        try:
-            executable = relaxvm.compile(case.model, target)
-        except relaxvm.Error as error:
-            assert "NVRTC" not in str(error)
-            continue
-        try:
-            assert_close(run(executable, *inputs.values()), expected, case.rtol, case.atol)
-            passed |= op_types
-        except AssertionError:
-            wrong.append(case.name)
-    assert not wrong
-    assert passed >= ours
-
-
-def test_the_manual_lists_the_supported_operators():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
-    assert re.findall(r"\w+", page.split("## Operators")[1].split("##")[0]) == sorted(OPERATORS)
 
 
 def test_softmax_before_opset_13_flattens_the_trailing_axes():
@@ -118,3 +59,19 @@ def test_sizes_that_fail_only_at_run_time_are_explained(body, size, message):
     model = onnx_model(f"(float[n] x) => (y) {{ {body} }}", pairs=[-1, 2], large=np.int32(2**30))
     with pytest.raises(relaxvm.Error, match=rf"node 'y' .*{message}"):
         run(relaxvm.compile(model), normal(size))
+
+
+def test_axes_may_come_at_run_time():
+    model = onnx_model("(float[2, 3, 4] x, int64[2] axes) => (y) { y = ReduceSum<keepdims=0>(x, axes) }")
+    executable = relaxvm.compile(model)
+    for axes in [(0, 1), (-1, 0), (2, 1)]:
+        assert_close(run(executable, normal(2, 3, 4), np.int64(axes)), [normal(2, 3, 4).sum(axes)])
+    with pytest.raises(relaxvm.Error, match=r"node 'y' .*the axes \[1, 1\] repeat"):
+        run(executable, normal(2, 3, 4), np.int64([1, 1]))
+
+
+def test_one_dimensional_convolutions_that_share_an_input():
+    """Their transposes are their own inverses, so the layout pass could move them to and fro for ever."""
+    text = """(float[n, 4, t] x) => (y) { a = Conv<pads=[1, 1]>(x, w)  s = Add(a, x)  t = Transpose<perm=[0, 2, 1]>(s)
+        u = Softmax(t)  v = Transpose<perm=[0, 2, 1]>(u)  b = Conv<pads=[1, 1]>(v, w)  m = Mul(b, x)  y = Add(m, s) }"""
+    checked(onnx_model(text, w=normal(4, 4, 3)), normal(2, 4, 7))

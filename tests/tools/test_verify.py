@@ -14,8 +14,8 @@ from relaxvm.ir.window import WindowAxis
 from relaxvm.vm.executable import Offload
 from tests import requirements
 from tests.networks import mobilenet_block, transformer_layer
+from tests.random_graphs.networks import RandomNetwork
 from tests.support import both_devices, in_a_new_process, normal, onnx_model
-from tests.test_random_graphs import RandomNetwork
 
 
 def assert_passes(found):

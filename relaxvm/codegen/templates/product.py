@@ -148,6 +148,7 @@ class PanelProduct:
                 hint=prefetcher(k, self.tile, start, steps, progress, self.tiles)
                 if is_whole and self.block.packed_panel and is_large(k, self.panel.buffer)
                 else None,
+                registers=k.target.registers * 3 // 4,
             )
         if not (is_whole and self.skips_scratch):
             registers.store(kept)

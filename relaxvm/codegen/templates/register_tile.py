@@ -17,6 +17,7 @@ from relaxvm.ir.scalar import Expr
 Matrix = Callable[[Dim, Dim], Expr]
 
 _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
+_LONG_ROW = 64
 _FEW_STEPS = 9  # are not worth a loop
 
 
@@ -28,9 +29,11 @@ def matrix_at(start: Load, width: Dim) -> Callable[[Dim, Dim], Load]:
 class RegisterTile:
     """A tile of accumulators, which start at zero."""
 
-    def __init__(self, k: KernelBuilder, tile: Tile, dtype: str, words: Words | None = None) -> None:
+    def __init__(
+        self, k: KernelBuilder, tile: Tile, dtype: str, words: Words | None = None, lane: Lane | None = None
+    ) -> None:
         self.k, self.tile, self.dtype, self.words = k, tile, dtype, words or Words(dtype)
-        self.lane = Lane(tile.lanes)
+        self.lane = lane or Lane(tile.lanes)
         self.columns = [vector * tile.lanes + self.lane for vector in range(tile.vectors)]
         self.totals = {
             (row, column): k.var("total", scalar.identity("add", dtype), self.lane)
@@ -54,8 +57,15 @@ class RegisterTile:
         *,
         unrolled: bool = True,
         hint: Callable[[Dim, int], None] | None = None,
+        registers: int = 0,
     ) -> None:
-        """Adds `left(row, step) * right(step, column)`. `hint(step, its place in the iteration)` may prefetch."""
+        """Adds `left(row, step) * right(step, column)`. `hint(step, its place in the iteration)` may prefetch.
+
+        A single row is summed in as many parts as fit in `registers`.
+        """
+        if self.tile.rows == self.words.size == 1 and registers and isinstance(steps, int) and steps >= _LONG_ROW:
+            self._accumulate_in_parts(steps, left, right, max(registers // len(self.totals), 1))
+            return
         unroll = min(max(_FMAS_PER_ITERATION // len(self.totals), 1), 4) if unrolled else 1
         if unrolled and isinstance(steps, int) and 0 < steps <= _FEW_STEPS:
             unroll = steps
@@ -68,6 +78,19 @@ class RegisterTile:
                 self._step(outer * unroll + inner, left, right)
         for step in self.k.range("step", steps, start=steps // unroll * unroll):
             self._step(step, left, right)
+
+    def _accumulate_in_parts(self, steps: int, left: Matrix, right: Matrix, count: int) -> None:
+        """One row has too few totals to hide the latency of an addition, and one stream too few loads in flight."""
+        parts = [self, *(RegisterTile(self.k, self.tile, self.dtype, lane=self.lane) for _ in range(count - 1))]
+        length = steps // count
+        for step in self.k.range("step", length):
+            for number, part in enumerate(parts):
+                part._step(number * length + step, left, right)
+        for step in self.k.range("step", steps, start=count * length):
+            self._step(step, left, right)
+        for part in parts[1:]:
+            for cell, total in self.totals.items():
+                self.k.assign(total, total + part.totals[cell])
 
     def _step(self, step: Dim, left: Matrix, right: Matrix) -> None:
         k = self.k

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relaxvm import dtypes
+from relaxvm import buffers, dtypes
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.graph import Node
@@ -41,8 +41,13 @@ def pack(weights: np.ndarray, column_axis: int, groups: int, packing: Packing) -
     if packing.run:
         runs = np.pad(by_column.reshape(-1, packing.run), [(0, 0), (0, -packing.run % packing.word)])
         by_column = np.ascontiguousarray(runs).view(f"<i{packing.word}").reshape(groups, columns, -1)
-    padded = np.pad(by_column, [(0, 0), (0, -columns % packing.width), (0, 0)])
-    return np.ascontiguousarray(padded.reshape(groups, -1, packing.width, padded.shape[-1]).swapaxes(2, 3))
+    (whole, rest), depth = divmod(columns, packing.width), by_column.shape[-1]
+    # Written where the executable will keep them, so that large weights are copied only once.
+    panels = buffers.aligned_zeros((groups, whole + (rest > 0), depth, packing.width), by_column.dtype)
+    panels[:, :whole] = by_column[:, : columns - rest].reshape(groups, whole, packing.width, depth).swapaxes(2, 3)
+    panels[:, -1, :, :rest] = by_column[:, columns - rest :].swapaxes(1, 2)
+    buffers.release_pages(weights)
+    return panels
 
 
 def unpack_words(packed: np.ndarray, *, shape: Shape, column_axis: int, run: int, **_: object) -> np.ndarray:

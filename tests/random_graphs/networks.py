@@ -1,41 +1,21 @@
-"""Seeded random networks, optimized and not, against ONNX Runtime."""
-
-import random
+"""Random image networks, with layout-sensitive operators between their convolutions."""
 
 import numpy as np
-import onnx
-import pytest
-from onnx import helper
 
-import relaxvm
-from relaxvm.frontend import import_model
-from tests import requirements
-from tests.support import RUNNABLE_TARGETS, assert_close, checked, naive, normal, onnx_runtime, run
+from tests.random_graphs.drawing import Drawing
 
 
-class RandomNetwork:
+class RandomNetwork(Drawing):
     """Every value is a channels-first image with a batch of 2."""
 
     def __init__(self, seed):
-        self.draw = random.Random(seed)
-        self.nodes, self.constants = [], []
+        super().__init__(seed)
         self.shapes = {"x": (self.draw.choice([3, 4, 8, 18]), self.draw.randint(4, 12), self.draw.randint(4, 20))}
-        steps = [getattr(self, name) for name in sorted(vars(RandomNetwork)) if name.startswith("add_")]
+        steps = self.steps
         for _ in range(self.draw.randint(4, 12)):
             x = self.draw.choice([*self.shapes][-3:])
             name, shape = self.draw.choice([*steps, self.add_conv, self.add_conv, self.add_binary])(x, *self.shapes[x])
             self.shapes[name] = shape
-
-    def constant(self, array):
-        self.constants.append(onnx.numpy_helper.from_array(np.asarray(array), f"c{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def weights(self, *shape):
-        return self.constant(normal(*shape, seed=len(self.constants)) / np.float32(np.prod(shape[1:]) ** 0.5))
-
-    def node(self, op_type, *inputs, **attributes):
-        self.nodes.append(helper.make_node(op_type, inputs, [f"v{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
 
     def add_conv(self, x, c, h, w):
         size, stride = self.draw.choice([1, 3]), self.draw.choice([1, 1, 2])
@@ -110,41 +90,4 @@ class RandomNetwork:
     def model(self):
         c, h, w = self.shapes["x"]
         declared = self.draw.choice([[2, c, h, w], ["n", c, h, w], ["n", c, "h", "w"]])
-        names = dict.fromkeys([[*self.shapes][-1], self.draw.choice([*self.shapes][1:])])
-        outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
-        x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, declared)
-        graph = helper.make_graph(self.nodes, "random", [x], outputs, self.constants)
-        return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-
-
-@pytest.mark.parametrize("seed", range(50))
-def test_random_network(seed):
-    network = RandomNetwork(seed)
-    model, x = network.model(), normal(2, *network.shapes["x"])
-    expected = onnx_runtime(model, x)
-    assert_close(run(relaxvm.compile(model, network.draw.choice(RUNNABLE_TARGETS)), x), expected, atol=1e-4)
-    assert_close(run(naive(import_model(model, {})), x), expected, atol=1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(100, 124))
-def test_random_network_on_a_gpu(seed):
-    network = RandomNetwork(seed)
-    offload = ["cudnn", "cublas"] * (seed % 2)
-    checked(network.model(), normal(2, *network.shapes["x"]), target="cuda", offload=offload)
-
-
-@pytest.mark.parametrize("seed", range(200, 216))
-def test_random_network_on_onednn(seed):
-    requirements.onednn()
-    network = RandomNetwork(seed)
-    checked(network.model(), normal(2, *network.shapes["x"]), offload=["dnnl"])
-
-
-@pytest.mark.parametrize("seed", range(300, 316))
-def test_random_network_in_float16(seed):
-    network = RandomNetwork(seed)
-    model, x = network.model(), normal(2, *network.shapes["x"])
-    for ours, theirs in zip(run(relaxvm.compile(model, dtype="float16"), x), onnx_runtime(model, x), strict=True):
-        assert ours.dtype == np.float32
-        assert np.linalg.norm(ours - theirs) <= 5e-3 * np.linalg.norm(theirs)
+        return self.finished({"x": declared}, [[*self.shapes][-1], self.draw.choice([*self.shapes][1:])])

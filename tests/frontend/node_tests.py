@@ -1,0 +1,69 @@
+"""ONNX's node tests, and those of them that are refused. As a script, it rewrites docs/operators.md."""
+
+import functools
+import re
+import textwrap
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+from relaxvm.frontend.importer import definition
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+_LINES = Path(__file__).with_name("refused.txt").read_text(encoding="utf-8").splitlines()
+REFUSED = {line for line in _LINES if line and not line.startswith("#")}
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def is_random(case):
+    """Its draws cannot match, so only its shapes and types are checked."""
+    return case.name.startswith(("test_bernoulli", "test_training_dropout")) and "zero_ratio" not in case.name
+
+
+def is_ill_posed(case):
+    """The expansion underflows, in ONNX's own evaluator too."""
+    return bool(re.fullmatch(r"test_logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?", case.name))
+
+
+def page():
+    newest = {}
+    for schema in onnx.defs.get_all_schemas():
+        newest[schema.domain, schema.name] = schema.since_version
+    groups = {"own": [], "body": [], None: []}
+    for (domain, name), version in sorted(newest.items()):
+        found = definition(onnx.NodeProto(op_type=name, domain=domain), {domain: version})
+        groups[found and ("own" if found[1] else "body")].append(f"{domain}.{name}".lstrip("."))
+    alone = [(case.model.graph.node[0].op_type, case.name) for case in cases() if len(case.model.graph.node) == 1]
+    total, refused = Counter(op for op, _ in alone), Counter(op for op, name in alone if name in REFUSED)
+    exempt = sum(map(is_ill_posed, cases()))
+    passed = len(cases()) - len(REFUSED) - exempt
+    paragraphs = [
+        "# Operators",
+        "`python -m tests.frontend.node_tests` writes this page. [ONNX support](onnx.md) has the types and the limits.",
+        f"Of the {len(cases()):,} node tests in onnx {onnx.__version__.rsplit('.', 1)[0]}, {passed:,} "
+        f"({passed / len(cases()):.1%}) pass on the CPU with no offload, and {len(REFUSED)} are refused. In "
+        f"{sum(map(is_random, cases()))} that draw random numbers, only shapes and types are compared. The other "
+        f"{exempt} expand `LogSoftmax` in a way that underflows, and ONNX's own evaluator fails them too. No model is "
+        "compiled for the values of its inputs.",
+        "## Imported directly",
+        ", ".join(groups["own"]),
+        "## Imported through ONNX's function bodies",
+        ", ".join(groups["body"]),
+        "## Not supported",
+        ", ".join(groups[None]),
+    ]
+    rows = [f"| {op} | {count} | {total[op]} |\n" for op, count in sorted(refused.items())]
+    table = "## Refused tests\n\nOf those with one node:\n\n| Operator | Refused | Tests |\n|---|--:|--:|\n"
+    return "".join(textwrap.fill(text, 120) + "\n\n" for text in paragraphs) + table + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
