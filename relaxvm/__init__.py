@@ -44,6 +44,6 @@ def __getattr__(name: str) -> object:
     # These are imported on first use, so that running a saved model never pays for them.
     if name in _HOMES:
         return getattr(_import_module(f"relaxvm.{_HOMES[name]}"), name)
-    if name in ("ir", "byoc"):
+    if name in ("ir", "byoc", "ray"):
         return _import_module(f"relaxvm.{name}")
     raise AttributeError(f"module 'relaxvm' has no attribute '{name}'")

@@ -20,6 +20,8 @@ PathLike = str | os.PathLike[str]
 def _as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected a file's path, but got {type(path).__name__}")
+    if "\0" in str(path):
+        raise Error(f"{str(path)!r} cannot be a file's path")
     return Path(path)
 
 
@@ -35,7 +37,8 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
 def mapped(path: PathLike) -> np.ndarray:
     """A file's bytes, which are read as they are touched."""
     with reading(path) as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        is_empty = not os.fstat(file.fileno()).st_size  # which mmap refuses
+        return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 @contextmanager
@@ -60,6 +63,10 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         try:
             with partial.open("xb") as file:
                 yield file
+                if destination.exists():
+                    os.fchmod(file.fileno(), destination.stat().st_mode)
+                    file.flush()
+                    os.fsync(file.fileno())  # or a power cut could lose both the old file and the new
             partial.replace(destination)
         finally:
             partial.unlink(missing_ok=True)

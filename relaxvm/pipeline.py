@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxvm import files, plugins
+from relaxvm import files, limits, plugins
 from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.cuda import compiler as cuda_compiler
 from relaxvm.codegen.cuda import templates as gpu_templates
@@ -42,9 +42,8 @@ from relaxvm.transform.reform import reform
 from relaxvm.transform.scans import place_scan_results
 from relaxvm.transform.simplify import simplify
 from relaxvm.transform.weights import fold_into_weights, pack_weights
-from relaxvm.vm import native
 from relaxvm.vm.bytecode import OWN_KINDS
-from relaxvm.vm.executable import Executable, Refusal
+from relaxvm.vm.executable import Executable, Refusal, best_of
 from relaxvm.vm.machine import VirtualMachine
 from relaxvm.vm.timing import check_count
 
@@ -71,7 +70,7 @@ class Recipe:
     has_fallback: bool = False
 
     @staticmethod
-    def of(target: str, offload: Any, dtype: Any, winograd: bool) -> Recipe:
+    def of(target: Any, offload: Any, dtype: Any, winograd: bool) -> Recipe:
         machine, names, half = parse_target(target), _backend_names(offload), _is_half(dtype)
         backends = {name: _load_backend(name, machine) for name in names if name != _FALLBACK}
         if isinstance(machine, CudaTarget):
@@ -129,13 +128,13 @@ class Recipe:
 
 def tuning_threads(target: Target | CudaTarget, threads: int | None) -> int:
     """The number that a database's records are kept under. A GPU's kernels do not depend on it."""
-    count = native.usable_cores() if threads is None else check_count("threads", threads, 1)
+    count = limits.usable_cores() if threads is None else check_count("threads", threads, 1)
     return 1 if isinstance(target, CudaTarget) else count
 
 
 def compile(
     model: Any,
-    target: str = "llvm",
+    target: str | Sequence[str] = "llvm",
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     offload: Sequence[str] = (),
@@ -149,20 +148,30 @@ def compile(
 ) -> Executable:
     """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`) or a `relaxvm.ir.Module`.
 
+    With a list of CPUs as `target`, it holds a variant for each, and a machine runs the best that it can.
     `shapes` pins inputs; dimensions left unpinned stay dynamic. `offload` names backends, in order of priority.
     `dtype="float16"` computes a float32 model in half precision. `tuning` is a database from `relaxvm.tune`, and
     `threads` picks its records; the code runs on any number. `winograd=False` keeps every convolution direct.
     `configs` forces the template or its config for the kernels or nodes that it names. `dump` is a folder for the graph
     after each pass, and each kernel's TIR and code. `progress(what, done, total)` is called before each step.
     """
-    recipe = Recipe.of(target, offload, dtype, winograd)
-    machine, count = recipe.target, tuning_threads(recipe.target, threads)
-    tuned = None if tuning is None else Tuning(tuning, machine.description, count, winograd)
+    names = target if isinstance(target, list | tuple) and target else [target]
+    recipes = list(
+        {recipe.target: recipe for recipe in (Recipe.of(n, offload, dtype, winograd) for n in names)}.values()
+    )
+    if len(recipes) > 1 and any(isinstance(recipe.target, CudaTarget) for recipe in recipes):
+        raise Error("only CPUs can share an executable; compile each GPU target by itself")
+    count = tuning_threads(recipes[0].target, threads)
+    tunings = [None if tuning is None else Tuning(tuning, item.target.description, count, winograd) for item in recipes]
     if progress:
         progress("import", 0, 1)
-    attempt = partial(recipe.build, recipe.module_of(model, shapes), tuning=tuned, configs=configs, dump=dump)
-    executable = attempt(progress=progress)
-    return attempt(progress=progress) if tuned and tuned.drop_unhonoured() else executable
+    module, variants = recipes[0].module_of(model, shapes), []
+    for number, (recipe, tuned) in enumerate(zip(recipes, tunings, strict=True), 1):
+        folder = dump if dump is None or len(recipes) == 1 else Path(dump, f"variant-{number}")
+        attempt = partial(recipe.build, module, tuning=tuned, configs=configs, dump=folder, progress=progress)
+        executable = attempt()
+        variants.append(attempt() if tuned and tuned.drop_unhonoured() else executable)
+    return best_of(variants)
 
 
 def _backend_names(offload: Any) -> list[str]:

@@ -17,7 +17,7 @@ from relaxvm import ir, pipeline
 from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.templates import loops
-from relaxvm.vm import native
+from relaxvm.vm import platform
 from tests import doubles
 from tests.doubles.memory import fenced_bytes
 
@@ -27,7 +27,7 @@ _LEVELS = ["x86-64", "x86-64-v3", "x86-64-v4"] if parse_target("llvm").level != 
 RUNNABLE_TARGETS = [
     target
     for target in (f"llvm -mcpu={cpu}" for cpu in _LEVELS)
-    if native.host_features().issuperset(parse_target(target).features)
+    if platform.host_features().issuperset(parse_target(target).features)
 ]
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 every_target = pytest.mark.parametrize("target", [*RUNNABLE_TARGETS, CUDA])

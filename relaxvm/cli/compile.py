@@ -13,7 +13,9 @@ from relaxvm.vm.file_format import is_executable
 def compile(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx model.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The executable to write.")],
-    target: options.Target = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help=f"{options.TARGET_HELP} Repeat it to hold several CPUs in one file.")
+    ] = None,
     offload: options.Offload = None,
     dtype: options.Dtype = None,
     config: options.Configs = None,

@@ -41,6 +41,7 @@ def _describe(executable: Executable) -> dict[str, Any]:
     main = executable._functions.get("main")
     return {
         "target": executable._platform._asdict(),
+        "variants": [variant._platform._asdict() for variant in executable._variants or [executable]],
         "inputs": [spec._asdict() for spec in main.inputs] if main else [],
         "outputs": [spec._asdict() for spec in main.outputs] if main else [],
         "memory": {

@@ -16,9 +16,8 @@ from relaxvm import Error, Executable
 from relaxvm.vm.file_format import is_executable
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx model or an .rvm executable.")]
-Target = Annotated[
-    str | None, typer.Option(help="'llvm' for this CPU (the default), 'llvm -mcpu=NAME', 'cuda' or 'cuda -arch=sm_90'.")
-]
+TARGET_HELP = "'llvm' for this CPU (the default), 'llvm -mcpu=NAME', 'llvm -mtriple=TRIPLE' or 'cuda [-arch=sm_90]'."
+Target = Annotated[str | None, typer.Option(help=TARGET_HELP)]
 Offload = Annotated[
     list[str] | None,
     typer.Option(metavar="BACKEND", help="cudnn, cublas, dnnl, onnxruntime or a plug-in. Repeat it, best first."),
@@ -81,7 +80,7 @@ def check_not_overwriting(output: Path | None, *sources: Path | None) -> None:
 def open_model(
     model: Path,
     shapes: PinnedShapes,
-    target: str | None,
+    target: str | list[str] | None,
     offload: list[str] | None,
     dtype: str | None,
     config: list[str] | None,

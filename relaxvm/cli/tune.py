@@ -26,12 +26,19 @@ def tune(
     shape: options.Shapes = None,
     threads: options.Threads = None,
     winograd: options.Winograd = True,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster's nodes; 'auto' finds it.")
+    ] = None,
 ) -> None:
-    """Search for faster configs of a model's kernels on this machine."""
+    """Search for faster configs of a model's kernels, on this machine or on a Ray cluster."""
     if is_executable(model):
         raise Error(f"'{model}' is already compiled; give an ONNX model")
     settings: dict[str, Any] = {"offload": options.parse_offload(offload), "dtype": dtype, "winograd": winograd}
     settings |= {"shapes": options.parse_shapes(shape), "threads": threads, "database": database, "budget": budget}
+    if ray:
+        from relaxvm.ray import Workers
+
+        settings["workers"] = Workers(address=ray)
     try:
         with _showing_table() as progress:
             summary = relaxvm.tune(model, target or "llvm", progress=progress, **settings)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from relaxvm import files
+from relaxvm import file_kinds, files
 from relaxvm.errors import Error, TuningWarning
 
 VERSION = 1
@@ -64,6 +64,7 @@ def read(path: files.PathLike) -> list[Record]:
         records += [item for item in found if isinstance(item, Record)]
         skipped += [f"record {number} {item}" for item in found if isinstance(item, str)][:1]
     if lines and not records and not (lines[0].startswith(_START) or _START.startswith(lines[0])):
+        file_kinds.refuse_known(lines[0], f"'{path}'", "a tuning database")
         raise Error(f"'{path}' is not a tuning database")
     if skipped:
         more = f", and {len(skipped) - 1} more cannot be read" * (len(skipped) > 1)

@@ -10,9 +10,9 @@ import llvmlite.binding as llvm
 
 from relaxvm import dtypes
 from relaxvm.errors import Error
-from relaxvm.vm import native
+from relaxvm.vm import platform
 from relaxvm.vm.cuda import driver
-from relaxvm.vm.executable import CUDA_TRIPLE, Platform
+from relaxvm.vm.platform import CUDA_TRIPLE, Platform
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _cuda_target(architecture: str | None) -> CudaTarget:
 
 def _cpu_target(options: dict[str, str]) -> Target:
     triple = options.get("-mtriple", llvm.get_process_triple())
-    architecture, system = native.system_of(triple)
+    architecture, system = platform.system_of(triple)
     if architecture not in ("x86_64", "aarch64") or system not in ("linux", "darwin"):
         raise Error(f"cannot compile for '{triple}'; the supported systems are x86_64 and aarch64, with Linux or macOS")
     if triple.split("-")[1] == "linux":
@@ -143,7 +143,7 @@ def _cpu_target(options: dict[str, str]) -> Target:
 def _extension(level: Target, cpu: str, wanted: str | None) -> str:
     name = _EXTENSIONS.get(level.level, "")
     if wanted is None:
-        return name * (name in native.host_features() if cpu == "native" else cpu.startswith(_EXTENDED_CPU_PREFIXES))
+        return name * (name in platform.host_features() if cpu == "native" else cpu.startswith(_EXTENDED_CPU_PREFIXES))
     if not name or wanted not in (f"+{name}", f"-{name}"):
         advice = f"use +{name} or -{name}" if name else "it has none to choose"
         raise Error(f"unknown feature '{wanted}' for the CPU '{level.llvm_cpu}'; {advice}")
@@ -163,7 +163,7 @@ def _named_level(architecture: str, cpu: str) -> Target:
 
 def _host_level(architecture: str) -> Target:
     levels = (NEON,) if architecture == "aarch64" else (AVX512, AVX2, SSE2)
-    level = next(level for level in levels if native.host_features().issuperset(level.features))
+    level = next(level for level in levels if platform.host_features().issuperset(level.features))
     try:
         kilobytes = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")
         return replace(level, l2_bytes=min(max(int(kilobytes) << 10, 256 << 10), 2 << 20))

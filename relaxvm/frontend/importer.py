@@ -14,9 +14,10 @@ from onnx import AttributeProto
 
 from relaxvm.errors import Error, Source
 from relaxvm.frontend.functions import body_of, has_body
-from relaxvm.frontend.model_file import ExternalData, read_model, with_functions_inlined
+from relaxvm.frontend.model_file import all_nodes, plain_domain, read_model, tensors_inside, with_functions_inlined
 from relaxvm.frontend.registry import Converter, dtype_of, find_converter, is_supported
 from relaxvm.frontend.signature import input_types
+from relaxvm.frontend.tensors import TensorReader
 from relaxvm.ir import aliases, dims, ops
 from relaxvm.ir.builder import CHECK, DIMS, adopt, as_value, attributed_to, tentatively, trace_function
 from relaxvm.ir.graph import Alias, Module, Region, Value
@@ -41,8 +42,7 @@ def import_model(
     shapes: Mapping[str, Sequence[int | str]],
     fallback: Callable[[onnx.ModelProto], Fallback] | None = None,
 ) -> Module:
-    model, folder = read_model(source)
-    external = ExternalData(folder)
+    model, path = read_model(source)
     opsets = _opsets(model.opset_import)
     if opsets[""] > (newest := onnx.defs.onnx_opset_version()):
         raise Error(f"the model uses opset {opsets['']}, but only {OLDEST_OPSET} to {newest} are supported")
@@ -50,7 +50,7 @@ def import_model(
     if fallback is None:
         _check_support(model.graph, opsets)
     inputs = input_types(model.graph, shapes)
-    importer = _Importer(model.graph, opsets, external, fallback(model) if fallback else None)
+    importer = _Importer(model.graph, opsets, TensorReader(path), fallback(model) if fallback else None)
     trace = functools.partial(
         trace_function, "main", inputs, functools.partial(importer.graph, model.graph, ChainMap())
     )
@@ -79,14 +79,6 @@ def source_of(node: onnx.NodeProto) -> Source:
     return Source(str(node.name or next(filter(None, node.output), "")), str(node.op_type))
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.GRAPH:
-                yield from _all_nodes(attribute.g)
-
-
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and every name that its graphs mention."""
     yield from node.input
@@ -96,16 +88,12 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
             yield from (output.name for output in attribute.g.output)
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> Opsets:
-    return {"": onnx.defs.onnx_opset_version()} | {_domain(entry.domain): entry.version for entry in entries}
+    return {"": onnx.defs.onnx_opset_version()} | {plain_domain(entry.domain): entry.version for entry in entries}
 
 
 def _full_name(node: onnx.NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else str(node.op_type)
+    return f"{node.domain}.{node.op_type}" if plain_domain(node.domain) else str(node.op_type)
 
 
 @functools.cache
@@ -123,12 +111,12 @@ def _definition(domain: str, op_type: str, opset: int) -> tuple[Any, Converter |
 
 
 def definition(node: onnx.NodeProto, opsets: Opsets) -> tuple[Any, Converter | None] | None:
-    return _definition(domain := _domain(node.domain), node.op_type, opsets.get(domain, 0))
+    return _definition(domain := plain_domain(node.domain), node.op_type, opsets.get(domain, 0))
 
 
 def _check_support(graph: onnx.GraphProto, opsets: Opsets) -> None:
     unsupported: dict[str, list[str]] = {}
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph.node):
         if definition(node, opsets) is None:
             unsupported.setdefault(_full_name(node), []).append(source_of(node).name)
     if unsupported:
@@ -147,7 +135,7 @@ def _signature(converter: Converter) -> inspect.Signature:
 
 
 class _Importer:
-    def __init__(self, main: onnx.GraphProto, opsets: Opsets, data: ExternalData, fallback: Fallback | None) -> None:
+    def __init__(self, main: onnx.GraphProto, opsets: Opsets, data: TensorReader, fallback: Fallback | None) -> None:
         self.main, self.opsets, self.data, self.fallback = main, opsets, data, fallback
         self.source: Source | None = None  # of the node whose body this is
 
@@ -189,8 +177,10 @@ class _Importer:
         if self.fallback is None or self.source:
             raise Error(refusal) from cause
         inputs = {name: scope[name] for name in names_read(node) if name in scope and name not in node.output}
+        whole = copy.deepcopy(node)
+        self.data.fill_in(tensors_inside([whole]))  # or ONNX Runtime would look for the files itself
         try:
-            scope.update(self.fallback.convert(node, source_of(node), inputs))
+            scope.update(self.fallback.convert(whole, source_of(node), inputs))
         except Error as error:
             raise Error(f"{refusal}; nor can ONNX Runtime run it: {error}") from None
 
@@ -224,7 +214,7 @@ class _Importer:
 
     def _expand(self, schema: Any, node: onnx.NodeProto, inputs: Sequence[Any], scope: Scope) -> list[Any]:
         padded = [*inputs, *[None] * (len(node.input) - len(inputs))]
-        body = body_of(node, schema, self.opsets[_domain(node.domain)], padded)
+        body = body_of(node, schema, self.opsets[plain_domain(node.domain)], padded)
         inner, own = (
             copy.copy(self),
             scope.new_child(dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))),

@@ -1,46 +1,115 @@
-"""Reads an ONNX model and its tensors."""
+"""Reads an ONNX model, and refuses one that is too large or too deep before any work is done on it."""
 
 from __future__ import annotations
 
-import math
+import graphlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, numpy_helper
 
-from relaxvm import dtypes, files
+from relaxvm import file_kinds, files, limits
 from relaxvm.errors import Error
-from relaxvm.frontend.registry import dtype_of
+from relaxvm.frontend.tensors import TensorReader
 
-_WORTH_MAPPING = 1 << 20  # bytes
+_LOOPS = ("Loop", "Scan", "SequenceMap")
+
+FunctionId = tuple[str, str, str]
+
+
+class _Extent(NamedTuple):
+    nodes: int = 0
+    depth: int = 0  # of graphs and calls of functions inside each other
+    loops: int = 0  # likewise
 
 
 def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the folder that holds its external data."""
-    folder, name = None, "the model"
+    """The model, and its path if it came from a file."""
+    path, name = None, "the model"
     if isinstance(model, str | os.PathLike):
-        folder, name = Path(model).parent, f"'{model}'"
+        path, name = Path(model), f"'{model}'"
+        if (path / "saved_model.pb").is_file() if os.path.isdir(path) else path.name == "saved_model.pb":
+            raise Error(f"{name} is not an ONNX model: it is a TensorFlow SavedModel; convert it with tf2onnx")
         with files.reading(model) as file:
-            model = file.read()
+            model = file.read(onnx.checker.MAXIMUM_PROTOBUF if not path.is_file() else -1)
     if isinstance(model, bytes | bytearray | memoryview):
-        if bytes(model[:24]) == b"version https://git-lfs.":
-            raise Error(f"{name} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
-        try:
-            model = onnx.ModelProto.FromString(bytes(model))
-        except DecodeError:
-            raise Error(f"{name} is not an ONNX model, or is truncated or damaged") from None
+        model = _parsed(bytes(model), name)
     if not isinstance(model, onnx.ModelProto):
         raise Error(f"cannot compile a {type(model).__name__}; give a path, bytes, an onnx.ModelProto or an ir.Module")
     if not model.graph.output or not model.opset_import:
         raise Error(f"{name} is not a whole ONNX model: it has no {'opset' if model.graph.output else 'outputs'}")
-    return model, folder
+    try:
+        _check_extent(model)
+    except Error as error:
+        raise Error(f"{name} cannot be compiled: {error}") from None
+    return model, path
+
+
+def _parsed(data: bytes, name: str) -> onnx.ModelProto:
+    try:
+        model: onnx.ModelProto | None = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        model = None
+    if model is None or not model.graph.output:
+        file_kinds.refuse_known(data, name, "an ONNX model")
+    if model is None:
+        raise Error(f"{name} is not an ONNX model, or is truncated or damaged, or nests its graphs too deeply")
+    return model
+
+
+def graphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    pending = [iter(nodes)]
+    while pending:
+        if (node := next(pending[-1], None)) is None:
+            pending.pop()
+        else:
+            yield node
+            pending += [iter(graph.node) for graph in graphs_of(node)][::-1]
+
+
+def plain_domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _callee(node: onnx.NodeProto) -> FunctionId:
+    return plain_domain(node.domain), node.op_type, node.overload
+
+
+def _check_extent(model: onnx.ModelProto) -> None:
+    bodies = {(plain_domain(item.domain), item.name, item.overload): item.node for item in model.functions}
+    callees = {name: {*map(_callee, all_nodes(body))} & bodies.keys() for name, body in bodies.items()}
+    functions: dict[FunctionId, _Extent] = {}
+    try:
+        for name in graphlib.TopologicalSorter(callees).static_order():
+            functions[name] = _extent(bodies[name], functions)
+    except graphlib.CycleError as error:
+        raise Error(f"its function '{error.args[1][0][1]}' calls itself") from None
+    _extent(model.graph.node, functions)
+
+
+def _extent(nodes: Sequence[onnx.NodeProto], functions: Mapping[FunctionId, _Extent], level: int = 0) -> _Extent:
+    count, depth, loops = len(nodes), 0, 0
+    for node in nodes if level <= limits.MAX_NESTING else ():
+        inner = [_extent(graph.node, functions, level + 1) for graph in graphs_of(node)]
+        for item in [*inner, functions[_callee(node)]] if functions and _callee(node) in functions else inner:
+            count, depth = count + item.nodes, max(depth, item.depth + 1)
+            loops = max(loops, item.loops + (node.op_type in _LOOPS))
+    if level + depth > limits.MAX_NESTING:
+        raise Error(f"its graphs and functions nest more than {limits.MAX_NESTING} deep")
+    if loops > limits.MAX_LOOP_NESTING:
+        raise Error(f"its loops nest more than {limits.MAX_LOOP_NESTING} deep")
+    if count > limits.MAX_NODES:
+        raise Error(f"it has more than {limits.MAX_NODES} nodes, counting each call of a function in full")
+    return _Extent(count, depth, loops)
 
 
 def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -50,75 +119,16 @@ def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         raise Error(f"cannot inline the model's functions: {error}") from None
 
 
-@contextmanager
-def _reading(tensor: onnx.TensorProto) -> Iterator[None]:
-    try:
-        yield
-    except (Error, ValueError, TypeError, IndexError, MemoryError, OSError, onnx.checker.ValidationError) as error:
-        raise Error(f"cannot read the tensor '{tensor.name}': {error}") from None
-
-
-class ExternalData:
-    """Reads tensors, whose data may be in files beside the model. Large ones are mapped rather than copied."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
-        self._maps: dict[str, np.ndarray] = {}
-
-    def filled_in(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
-        """One that is stored externally comes as a copy, which keeps the model itself small."""
-        if not external_data_helper.uses_external_data(tensor):
-            return tensor
-        with _reading(tensor):
-            if self._folder is None:
-                raise Error("its data is in an external file; compile the model from its path")
-            copy: onnx.TensorProto = onnx.TensorProto.FromString(tensor.SerializeToString())
-            external_data_helper.load_external_data_for_tensor(copy, str(self._folder))
-            copy.ClearField("data_location")
-            copy.ClearField("external_data")
-            return copy
-
-    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
-        with _reading(tensor):
-            dtype = dtype_of(tensor.data_type)
-        size = math.prod(tensor.dims) * dtypes.ITEM_SIZE[dtype]
-        if external_data_helper.uses_external_data(tensor) and size >= _WORTH_MAPPING and dtype in dtypes.ALL:
-            return self._mapped(tensor, dtype, size)
-        whole = self.filled_in(tensor)
-        with _reading(tensor):
-            return np.asarray(numpy_helper.to_array(whole))
-
-    def densified(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
-        values, positions = self.array(sparse.values), self.array(sparse.indices)
-        with _reading(sparse.values):
-            dense = np.zeros(tuple(sparse.dims), values.dtype)
-            flat = np.ravel_multi_index(tuple(positions.T), dense.shape) if positions.ndim == 2 else positions
-            dense.flat[flat] = values
-            return dense
-
-    def _mapped(self, tensor: onnx.TensorProto, dtype: str, size: int) -> np.ndarray:
-        with _reading(tensor):
-            info = external_data_helper.ExternalDataInfo(tensor)
-        if info.location not in self._maps:
-            # Reading one byte of it has onnx check that the file is inside the model's folder.
-            probe = onnx.TensorProto(name=tensor.name, data_location=tensor.data_location)
-            for key, value in {"location": info.location, "length": "1"}.items():
-                probe.external_data.add(key=key, value=value)
-            self.filled_in(probe)
-            self._maps[info.location] = files.mapped(Path(self._folder or "", info.location))
-        with _reading(tensor):
-            data = self._maps[info.location][info.offset or 0 :][: info.length or None]
-            if len(data) != size:
-                raise Error(f"it needs {size} bytes, but '{info.location}' has {len(data)} for it")
-            return data.view(dtype).reshape(tuple(tensor.dims))
-
-
 def self_contained(source: Any) -> onnx.ModelProto:
-    """A copy, with its functions inlined and its initializers' data in it."""
-    given, folder = read_model(source)
-    model, data = onnx.ModelProto(), ExternalData(folder)
+    """A copy, with its functions inlined and all of its tensors' data in it."""
+    given, path = read_model(source)
+    model, reader = onnx.ModelProto(), TensorReader(path)
     model.CopyFrom(with_functions_inlined(given))
-    for tensor in model.graph.initializer:
-        if (whole := data.filled_in(tensor)) is not tensor:
-            tensor.CopyFrom(whole)
+    reader.fill_in([*model.graph.initializer, *tensors_inside(model.graph.node)])
     return model
+
+
+def tensors_inside(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in all_nodes(nodes):
+        yield from (tensor for graph in graphs_of(node) for tensor in graph.initializer)
+        yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))

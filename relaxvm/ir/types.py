@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TypeAlias
 
-from relaxvm import dtypes
+from relaxvm import dtypes, limits
 from relaxvm.errors import Error, format_shape
 from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim, Shape, Symbol, Symbolic
@@ -19,6 +19,9 @@ Type: TypeAlias = "TensorType | TupleType | ClosureType | Container"
 class TensorType:
     dtype: str
     shape: Shape
+
+    def __post_init__(self) -> None:
+        limits.check_rank(len(self.shape))
 
     @property
     def rank(self) -> int:

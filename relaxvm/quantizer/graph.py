@@ -13,7 +13,8 @@ from onnx import NodeProto, helper, numpy_helper
 
 from relaxvm.errors import Error
 from relaxvm.frontend.importer import names_read, source_of
-from relaxvm.frontend.model_file import ExternalData, self_contained
+from relaxvm.frontend.model_file import self_contained
+from relaxvm.frontend.tensors import TensorReader
 
 _OPSET = 13  # the first with a scale for each channel
 _IR_VERSION = 7  # that goes with it
@@ -60,9 +61,9 @@ class Graph:
     def constant(self, name: str) -> np.ndarray | None:
         node = self.producers.get(name)
         if node is None:
-            return ExternalData(None).array(self._tensors[name]) if name in self._tensors else None
+            return TensorReader(None).array(self._tensors[name]) if name in self._tensors else None
         if node.op_type == "Constant" and (tensor := attribute(node, "value", None)) is not None:
-            return ExternalData(None).array(tensor)
+            return TensorReader(None).array(tensor)
         value = self.constant(node.input[0]) if node.op_type in ("Identity", "Transpose") else None
         return (
             value.transpose(attribute(node, "perm", None))

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from relaxvm import dtypes
+from relaxvm import dtypes, limits
 from relaxvm.contrib_byoc.onnxruntime import runtime
 from relaxvm.errors import Error
 from relaxvm.frontend.model_file import self_contained
-from relaxvm.vm import native, notes
+from relaxvm.vm import notes
 
 _QUANTIZING = {f"to_{dtype}": dtype for dtype in dtypes.BYTES}
 
@@ -38,7 +38,7 @@ def run_reference(
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in theirs.values() if name not in declared)
     runtime.library()
     try:
-        session = runtime.open_session(model.SerializeToString(), native.usable_cores())
+        session = runtime.open_session(model.SerializeToString(), limits.usable_cores())
         results = dict(
             zip((info.name for info in graph.output), runtime.run(session, _feeds(graph, session, inputs)), strict=True)
         )

@@ -18,8 +18,8 @@ from relaxvm.codegen.workload import Workload
 from relaxvm.ir import scalar
 from relaxvm.ir.dims import Dim
 from relaxvm.vm import report
-from relaxvm.vm.executable import Platform
 from relaxvm.vm.machine import VirtualMachine
+from relaxvm.vm.platform import Platform
 
 _CHAINS = 12  # independent multiply-adds: enough to hide their latency, and few enough for 16 registers
 _CPU_ITEMS, _CPU_STEPS, _GPU_BLOCKS, _GPU_STEPS = 16, 10_000, 32 * PROCESSORS, 1_000

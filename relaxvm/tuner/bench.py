@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -47,8 +46,7 @@ class _Runner:
     def __init__(
         self, stack: ExitStack, executable: Executable, arrays: list[np.ndarray], threads: int, name: str = "main"
     ) -> None:
-        aligned = replace(executable, _constants=[*map(memory.aligned_copy, executable._constants)])
-        self._vm = VirtualMachine(aligned, threads=threads)
+        self._vm = VirtualMachine(executable, threads=threads)
         context, self._inputs = stack.enter_context(self._vm._receiving(name, arrays))
         self._device, self._clock = context.device, context.device.clock()
         recording = Recording(context, name, self._inputs, None)

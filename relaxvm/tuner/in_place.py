@@ -16,9 +16,10 @@ FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
 
 
 def ratios_by_node(
-    builds: Sequence[Executable], shapes: Mapping[str, Sequence[int | str]], threads: int, deadline: float
+    builds: Sequence[Executable], shapes: Mapping[str, Sequence[int | str]], threads: int, seconds: float
 ) -> dict[str, float]:
     """For the first node of each of the first build's calls: the second build's time for that work over the first's."""
+    deadline = time.perf_counter() + seconds
     inputs, machines = seeded_inputs(builds[0], shapes).values(), [VirtualMachine(b, threads=threads) for b in builds]
     rounds: list[list[dict[str, float]]] = []
     while len(rounds) < FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):

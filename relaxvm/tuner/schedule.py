@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext, suppress
 
 from relaxvm.codegen import database
 from relaxvm.codegen.database import DEFAULT, WON, Config, Record
@@ -17,6 +19,7 @@ from relaxvm.tuner.search import Search
 from relaxvm.tuner.summary import SEARCHING, TaskSummary
 from relaxvm.tuner.tasks import Built, Task
 from relaxvm.tuner.trials import Lab, OutOfTime, Trials
+from relaxvm.tuner.worker import NoWorkers
 
 _FRUITLESS_TRIALS = 100  # in a row, after which a task is given up
 _NOTABLE = 0.98  # a smaller gain does not make a trial fruitful
@@ -57,9 +60,8 @@ class TunedTask:
         headroom = max(latency - self._work / (top_speed or 1), 0) + _LEAST_HEADROOM * latency
         return headroom * self.task.weight / math.sqrt(1 + self.seconds) / 2 ** (self._fruitless / _HALF_LIFE)
 
-    @property
-    def seconds_per_step(self) -> float:
-        return self.seconds / max(self._steps, 1)
+    def can_step_by(self, deadline: float) -> bool:
+        return not self.summary.is_terminated and time.perf_counter() + self.seconds / max(self._steps, 1) < deadline
 
     def step(self, hints: Sequence[Config]) -> None:
         start = time.perf_counter()
@@ -69,7 +71,7 @@ class TunedTask:
             else:
                 self._start()
         except Error as error:
-            if self._started:
+            if self._started or isinstance(error, NoWorkers):
                 raise
             self._give_up(str(error))  # seeded inputs may be out of an index's range, say
         self._steps, self.seconds = self._steps + 1, self.seconds + time.perf_counter() - start
@@ -146,15 +148,32 @@ def _is_like(record: Record, default: Built, winograd: bool) -> bool:
     return len(record.config) == len(default.config) and has_form and is_allowed(record.config, winograd)
 
 
-def spend(tasks: Sequence[TunedTask], deadline: Callable[[], float], after_step: Callable[[], object]) -> None:
-    """Each task's default is measured first, in the order given."""
-    with suppress(OutOfTime):
-        while ready := [
-            task
-            for task in tasks
-            if not task.summary.is_terminated and time.perf_counter() + task.seconds_per_step < deadline()
-        ]:
-            fastest = sorted(tasks, key=lambda task: -task.speed)
-            hints = [task.winner for task in fastest if task.winner]
-            max(ready, key=lambda task: task.promise(fastest[0].speed)).step(hints)
-            after_step()
+def spend(
+    lab: Lab, tasks: Sequence[TunedTask], deadline: Callable[[], float], after_step: Callable[[], object]
+) -> None:
+    """Each task's default is measured first, in the order given. Each worker is on a task of its own."""
+    busy, stopping = set[TunedTask](), threading.Event()
+
+    def take_steps() -> None:
+        with lab.turn or nullcontext(), suppress(OutOfTime):
+            while not stopping.is_set():
+                last_moment = deadline()
+                if not (ready := [task for task in tasks if task not in busy and task.can_step_by(last_moment)]):
+                    return
+                fastest = sorted(tasks, key=lambda task: -task.speed)
+                chosen = max(ready, key=lambda task: task.promise(fastest[0].speed))
+                busy.add(chosen)
+                chosen.step([task.winner for task in fastest if task.winner])
+                busy.remove(chosen)
+                after_step()
+
+    if lab.crew.count == 1:
+        return take_steps()
+    lab.turn = threading.Lock()
+    with ThreadPoolExecutor(lab.crew.count) as threads:
+        try:
+            for finished in as_completed([threads.submit(take_steps) for _ in range(lab.crew.count)]):
+                finished.result()
+        finally:
+            stopping.set()
+    lab.turn = None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from relaxvm.codegen.target import CudaTarget, Target
 from relaxvm.tuner.bench import Answer, Request
 from relaxvm.tuner.summary import BUILDING, MEASURING, Summary
 from relaxvm.tuner.tasks import Built, Task
-from relaxvm.tuner.worker import Worker
+from relaxvm.tuner.worker import Crew
 from relaxvm.vm.executable import Executable
 
 _OVER_DEFAULT, _OVER_BEST = 0.98, 0.99  # the most of their times that a winner takes
@@ -37,7 +38,9 @@ class Lab:
     footprint: int
     summary: Summary
     deadline: float
-    worker: Worker = field(default_factory=Worker)
+    crew: Crew
+    # With several workers each has a thread here, which holds this except while it waits for a measurement.
+    turn: threading.Lock | None = None
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -45,7 +48,22 @@ class Lab:
         try:
             yield
         finally:
-            self.summary.seconds[phase] += time.perf_counter() - start
+            self._spent(phase, time.perf_counter() - start)
+
+    def measure(self, request: Request, timeout: float) -> Answer:
+        if self.turn:
+            self.turn.release()
+        start = time.perf_counter()
+        try:
+            return self.crew.measure(request, timeout)
+        finally:
+            seconds = time.perf_counter() - start
+            if self.turn:
+                self.turn.acquire()
+            self._spent(MEASURING, seconds)
+
+    def _spent(self, phase: str, seconds: float) -> None:
+        self.summary.seconds[phase] += seconds / (self.crew.count if self.turn else 1)
 
 
 class OutOfTime(Exception):
@@ -105,8 +123,7 @@ class Trials:
         patience = left = lab.deadline - time.perf_counter()
         if self.default_microseconds:
             patience = _PATIENCE_SECONDS + _PATIENCE_RUNS * self.default_microseconds / 1e6
-        with lab.timing(MEASURING):
-            answer = lab.worker.measure(request, max(min(patience, left), 0))
+        answer = lab.measure(request, max(min(patience, left), 0))
         if answer.failure == "timed out" and left <= patience:
             raise OutOfTime
         return answer

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from relaxvm import ir, pipeline
 from relaxvm.codegen import database as databases
@@ -25,7 +25,11 @@ from relaxvm.tuner.schedule import TunedTask, spend
 from relaxvm.tuner.summary import BUILDING, IMPORTING, MEASURING, OTHER, Summary
 from relaxvm.tuner.tasks import extract_tasks
 from relaxvm.tuner.trials import Lab
+from relaxvm.tuner.worker import Worker
 from relaxvm.vm.executable import Executable
+
+if TYPE_CHECKING:
+    from relaxvm.ray import Workers
 
 _LARGEST_SWEEP = 48 << 20  # bytes; more than most last-level caches hold
 _GRACE = 0.03  # of the budget, for a measurement that is under way
@@ -47,16 +51,20 @@ def tune(
     offload: Sequence[str] = (),
     dtype: str | None = None,
     winograd: bool = True,
+    workers: Workers | None = None,
     progress: Callable[[Summary], object] | None = None,
 ) -> Summary:
     """Searches for `budget` seconds for faster configs of a model's kernels, and appends to `database` as it goes.
 
     `shapes` gives the sizes at which dynamic dimensions are measured. The other options are those that the model will
-    be compiled with. `progress` is called with the summary so far after each trial.
+    be compiled with. `workers` has a Ray cluster measure, rather than this machine. `progress` is called with the
+    summary so far after each trial.
     """
     start, summary = time.perf_counter(), Summary()
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
         raise Error(f"budget must be a positive number of seconds, not {budget!r}")
+    if workers is not None and not hasattr(workers, "_start"):
+        raise Error(f"workers must be a relaxvm.ray.Workers, not {workers!r}")
     recipe = pipeline.Recipe.of(target, offload, dtype, winograd)
     machine, count = recipe.target, pipeline.tuning_threads(recipe.target, threads)
     earlier = (
@@ -80,31 +88,22 @@ def tune(
         else []
     )
     by_node = {twin.node: twin for twin in twins if twin.workload not in {task.workload for task in tasks}}
-    lab = Lab(
-        machine,
-        count,
-        winograd,
-        database,
-        sweep_for(machine),
-        min(footprint, _LARGEST_SWEEP),
-        summary,
-        start + budget * (1 + _GRACE),
-    )
-    cost_model = CostModel()
-    tuned = [TunedTask(lab, task, by_node.get(task.node), cost_model, earlier) for task in tasks]
-    summary.tasks, summary.seconds[IMPORTING] = [task.summary for task in tuned], time.perf_counter() - start
+    sweep, deadline = sweep_for(machine), start + budget * (1 + _GRACE)
 
     def report() -> None:
         summary.seconds[OTHER] += time.perf_counter() - start - sum(summary.seconds.values())
         if progress:
             progress(summary)
 
-    with closing(lab.worker):
-        with lab.timing(MEASURING):
-            _check_runnable(lab)
-        spend(tuned, lambda: start + budget - _seconds_to_check(tuned, budget), report)
-    if _seconds_to_check(tuned, budget):
-        _check_in_place(lab, recipe, module, shapes or {}, tuned, start + budget)
+    with closing(workers._start(sweep, count) if workers else Worker()) as crew:
+        lab = Lab(machine, count, winograd, database, sweep, min(footprint, _LARGEST_SWEEP), summary, deadline, crew)
+        cost_model = CostModel()
+        tuned = [TunedTask(lab, task, by_node.get(task.node), cost_model, earlier) for task in tasks]
+        summary.tasks, summary.seconds[IMPORTING] = [task.summary for task in tuned], time.perf_counter() - start
+        _check_runnable(lab)
+        spend(lab, tuned, lambda: start + budget - _seconds_to_check(tuned, budget), report)
+        if _seconds_to_check(tuned, budget):
+            _check_in_place(lab, recipe, module, shapes or {}, tuned, start + budget)
     if missed := sum(not (task.trials or task.is_terminated) for task in summary.tasks):
         summary.remarks.append(f"The budget ran out before {missed} of the {len(tasks)} tasks were measured.")
     report()
@@ -127,7 +126,7 @@ def _check_in_place(
         builds = [recipe.build(module, tuning=choice) for choice in (None, tuning)]
     try:
         with lab.timing(MEASURING):
-            ratios = in_place.ratios_by_node(builds, shapes, lab.threads, deadline)
+            ratios = lab.crew.run(in_place.ratios_by_node, builds, shapes, lab.threads, deadline - time.perf_counter())
     except Error as error:
         return lab.summary.remarks.append(f"The winners could not be checked inside the model: {error}")
     for task in tasks:
@@ -186,7 +185,7 @@ def sweep_for(target: Target | CudaTarget) -> Executable:
 def _check_runnable(lab: Lab) -> None:
     request = Request([lab.sweep], [("float32", [1, ROW])], lab.sweep, 0, lab.threads, 1, 0)
     try:
-        failure = lab.worker.measure(request, _STARTUP_SECONDS).failure
+        failure = lab.measure(request, _STARTUP_SECONDS).failure
     except Error as error:
         raise Error(f"tuning measures on this machine, but {error}") from None
     if failure:

@@ -5,16 +5,35 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from relaxvm.errors import Error
 from relaxvm.tuner.bench import Answer, Request
 
+T = TypeVar("T")
+
+
+class NoWorkers(Error):
+    """No machine is left to measure on."""
+
+
+class Crew(Protocol):
+    """Whoever measures. Up to `count` threads may ask at once."""
+
+    count: int
+
+    def measure(self, request: Request, timeout: float) -> Answer: ...
+    def run(self, function: Callable[..., T], *args: Any) -> T: ...
+    def close(self) -> None: ...
+
 
 class Worker:
     """Starts when it is first needed, and again after a failure."""
+
+    count = 1
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Connection[Any, Any]] | None = None
@@ -31,6 +50,10 @@ class Worker:
         if isinstance(answer, Error):
             raise answer
         return answer
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """On this machine, for code that has already proved sound."""
+        return function(*args)
 
     def close(self) -> None:
         if self._running:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from relaxvm import dtypes
+from relaxvm import dtypes, limits
 from relaxvm.errors import Error
+from relaxvm.vm import dlpack
 from relaxvm.vm.bytecode import TensorSpec
 
 _DTYPES = {name: np.dtype(name) for name in dtypes.ALL if name != "bfloat16"}  # the others take the slow way
@@ -39,12 +40,14 @@ def require_tensors(specs: Sequence[TensorSpec]) -> None:
             raise Error(f"'{spec.name}' is of type {spec.dtype}, which only a VirtualMachine in Python can pass")
 
 
-def check_dtype(spec: TensorSpec, dtype: str) -> None:
+def check_dtype(spec: TensorSpec, dtype: str, arg: Any) -> None:
     if dtype != spec.dtype:
-        raise Error(
-            f"input '{spec.name}' has type {dtype}, but the model needs {spec.dtype}; "
-            f"convert it with .astype('{spec.dtype}')"
-        )
+        fix = f".astype('{spec.dtype}')"
+        if isinstance(arg, list | tuple | int | float):
+            fix = f"numpy.array(…, '{spec.dtype}')"
+        elif hasattr(arg, "requires_grad"):
+            fix = f".to(torch.{spec.dtype})"
+        raise Error(f"input '{spec.name}' has type {dtype}, but the model needs {spec.dtype}; convert it with {fix}")
 
 
 def as_arrays(specs: Sequence[TensorSpec], args: Sequence[Any]) -> list[np.ndarray]:
@@ -66,19 +69,27 @@ def _convert(spec: TensorSpec, arg: Any) -> np.ndarray:
     require_tensors([spec])
     try:
         if isinstance(arg, np.ndarray | np.generic):
+            if np.any(getattr(arg, "mask", False)):
+                raise Error("some of its elements are masked; give them values with .filled()")
             array = np.asarray(arg)
         elif isinstance(arg, list | tuple | int | float):
             array = _from_python(arg, spec.dtype)
         elif hasattr(arg, "__dlpack__"):
-            array = np.from_dlpack(arg)
+            array = dlpack.host_view(arg)
+        elif hasattr(arg, "__array__") or hasattr(arg, "__array_interface__") or isinstance(arg, memoryview):
+            array = np.asarray(arg)
         else:
-            raise TypeError(f"expected an array, but got {type(arg).__name__}")
-    except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
+            raise Error(f"expected an array, a tensor or a list, but got {type(arg).__name__}")
+    except (Error, TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise Error(f"input '{spec.name}' cannot be read: {error}") from None
     if spec.dtype not in _DTYPES and array.dtype == np.dtype(f"V{dtypes.ITEM_SIZE[spec.dtype]}"):
         array = array.view(dtypes.numpy_type(spec.dtype))  # as a .npy file holds it
-    check_dtype(spec, array.dtype.name)
-    return np.require(array, dtypes.numpy_type(spec.dtype), ["C", "A"])
+    check_dtype(spec, array.dtype.name, arg)
+    try:
+        limits.check_allocation(array.nbytes)  # a broadcast view may stand for any number of bytes
+        return np.require(array, dtypes.numpy_type(spec.dtype), ["C", "A"])
+    except (Error, MemoryError) as error:
+        raise Error(f"input '{spec.name}' is too large: {error}") from None
 
 
 def _from_python(numbers: Any, dtype: str) -> np.ndarray:

@@ -18,10 +18,9 @@ _WORKSPACE_WORD = 1  # of runtime.ll's %Replay
 class Cpu(Device):
     name = HOST
 
-    def __init__(self, library: native.Library, constants: Sequence[Tensor], threads: int) -> None:
+    def __init__(self, library: native.Library, constants: Sequence[Tensor], threads: int, pool: int) -> None:
         self.constants, self.threads = constants, threads
-        self._library = library
-        self._pool = native.thread_pool(threads)
+        self._library, self._pool = library, pool
         self._status = (ctypes.c_int64 * 3)()  # the failed lookup's number from 1, the index, the axis's size
 
     def allocate(self, size: int) -> Storage:

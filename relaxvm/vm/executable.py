@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +13,7 @@ import numpy as np
 from relaxvm.errors import Error, Source
 from relaxvm.vm.bytecode import Function, TensorSpec, disassemble
 from relaxvm.vm.notes import Notes
-
-CUDA_TRIPLE = "nvptx64-nvidia-cuda"
-
-
-class Platform(NamedTuple):
-    """What a machine needs in order to run the object code."""
-
-    description: str
-    triple: str
-    features: tuple[str, ...]  # of a CPU, or a GPU's architecture alone
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.triple == CUDA_TRIPLE
+from relaxvm.vm.platform import Platform
 
 
 class Kernel(NamedTuple):
@@ -62,6 +50,7 @@ class Executable:
     _offloads: dict[str, Offload] = field(default_factory=dict)
     _refusals: list[Refusal] = field(default_factory=list)
     _notes: bytes = b""  # packed, since few users of an executable read them
+    _variants: tuple[Executable, ...] = ()  # if it has several; the other fields are those of the best for this CPU
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -77,6 +66,12 @@ class Executable:
 
         file_format.save(self, path)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the file, so it is versioned and checked like one, and picks its variant where it lands."""
+        from relaxvm.vm import file_format
+
+        return file_format.from_image, (file_format.to_image(self),)
+
     def as_text(self) -> str:
         """The bytecode, disassembled."""
         return "\n\n".join(disassemble(function) for function in self._functions.values())
@@ -84,6 +79,8 @@ class Executable:
     def stats(self) -> str:
         """A summary: target, signatures, planned memory, constants and kernels."""
         lines = [f"Target:    {self._platform.description} ({self._platform.triple})"]
+        others = [variant._platform for variant in self._variants if variant._platform != self._platform]
+        lines += [f"Also for:  {other.description} ({other.triple})" for other in others]
         for function in self._functions.values():
             calls = sum(call.is_kernel for call in function.calls())
             fixed = sum(size for size in function.storages if isinstance(size, int))
@@ -114,3 +111,11 @@ class Executable:
         if name not in self._functions:
             raise Error(f"the executable has no function '{name}'; it has {', '.join(map(repr, self._functions))}")
         return self._functions[name]
+
+
+def best_of(variants: Sequence[Executable]) -> Executable:
+    """One that holds them all, and acts as the one that uses the most of this CPU's features."""
+    if len(variants) == 1:
+        return variants[0]
+    best = max(variants, key=lambda item: -1 if item._platform.obstacle() else len(item._platform.features))
+    return replace(best, _variants=tuple(variants))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
+from relaxvm import limits
 from relaxvm.errors import Error
 from relaxvm.vm import arguments, native, profiler, timing
-from relaxvm.vm.builtins import BUILTINS
 from relaxvm.vm.bytecode import Call, Function
 from relaxvm.vm.context import Context, Streams
 from relaxvm.vm.cpu import Cpu
@@ -31,13 +31,9 @@ class VirtualMachine:
     ) -> None:
         if not isinstance(exe, Executable):
             raise Error(f"expected an Executable from relaxvm.compile or relaxvm.load, but got {type(exe).__name__}")
-        count = native.usable_cores() if threads is None else timing.check_count("threads", threads, 1)
+        count = limits.usable_cores() if threads is None else timing.check_count("threads", threads, 1)
         if count > native.MAX_THREADS:
             raise Error(f"threads must be at most {native.MAX_THREADS}, not {threads}")
-        for function in exe._functions.values():
-            for call in function.calls():
-                if call.kind == "builtin" and call.callee not in BUILTINS:
-                    raise Error(f"the executable calls {call.callee}, which this relaxvm lacks; upgrade it")
         self._executable = exe
         self._observer: Observer | None = None
         self._new_context = (_gpu_contexts if exe._platform.is_cuda else _cpu_contexts)(exe, device, count, cuda_graph)
@@ -85,6 +81,9 @@ class VirtualMachine:
         kernels = Notes.unpack(self._executable._notes).kernels
         self._observer = None if callback is None else functools.partial(_call_instrumented, callback, kernels)
 
+    def __reduce__(self) -> NoReturn:
+        raise Error("a VirtualMachine cannot be pickled; pickle its executable, and make a VM in each process")
+
     def _take_context(self) -> Context:
         try:
             return self._idle_contexts.pop()
@@ -113,10 +112,13 @@ def _cpu_contexts(exe: Executable, device: str | None, threads: int, cuda_graph:
         raise Error(f"the executable was compiled for the CPU, and cannot run on the device {device!r}")
     if cuda_graph:
         raise Error("the executable was compiled for the CPU, so it cannot be run as a CUDA graph")
+    if exe._platform.obstacle():
+        obstacles = "; and ".join(str(variant._platform.obstacle()) for variant in exe._variants or [exe])
+        raise Error(f"the executable was compiled {obstacles}; compile it again on this machine")
     constants = [Tensor.of(array) for array in exe._constants]
-    library = native.Library(exe._platform, exe._kernels)
+    library, pool = native.Library(exe._kernels), native.thread_pool(threads)
     streams: Streams = {}
-    return lambda: Context(exe, Cpu(library, constants, threads), streams)
+    return lambda: Context(exe, Cpu(library, constants, threads, pool), streams)
 
 
 def _gpu_contexts(exe: Executable, device: str | None, threads: int, cuda_graph: bool) -> Callable[[], Context]:

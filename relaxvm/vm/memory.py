@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relaxvm import dtypes
+from relaxvm import dtypes, limits
 from relaxvm.buffers import ALIGNMENT
 from relaxvm.errors import Error, format_shape
 
@@ -21,6 +21,7 @@ def address_of(array: np.ndarray) -> int:
 
 
 def aligned_bytes(size: int) -> np.ndarray:
+    limits.check_allocation(size)
     try:
         raw = np.empty(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):

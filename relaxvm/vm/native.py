@@ -13,29 +13,30 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from relaxvm import limits
+from relaxvm.buffers import ALIGNMENT
 from relaxvm.errors import Error
-from relaxvm.vm.executable import Kernel, Platform
-from relaxvm.vm.memory import ALIGNMENT
+from relaxvm.vm.executable import Kernel
+from relaxvm.vm.platform import system_of
 
 MAX_THREADS = 1024
 _POOL_HEADER_SIZE = 1024  # at least the size of runtime.ll's %Pool
 
-_lock = threading.RLock()
-_pools: dict[int, int] = {}
+_lock = threading.Lock()
+_pools: dict[tuple[int, frozenset[int]], int] = {}
 _library_numbers = itertools.count()
 
 
 class Runtime(NamedTuple):
     initialize: Callable[[int, int], None]
-    worker: int
+    start_workers: Callable[[int], None]
     replay: Callable[[int], int]
 
 
 class Library:
     """Linked kernels. Their addresses stay valid for as long as this object lives."""
 
-    def __init__(self, platform: Platform, kernels: Mapping[str, Kernel]) -> None:
-        check_runnable(platform)
+    def __init__(self, kernels: Mapping[str, Kernel]) -> None:
         builder = llvm.JITLibraryBuilder()
         for kernel in kernels.values():
             builder.add_object_img(kernel.code)
@@ -43,83 +44,43 @@ class Library:
         self.addresses: dict[str, int] = {name: self._tracker[kernel.symbol] for name, kernel in kernels.items()}
 
 
-def system_of(triple: str) -> tuple[str, str]:
-    """A triple's architecture and operating system, whatever their spelling."""
-    architecture = triple.split("-")[0].replace("arm64", "aarch64")
-    return architecture, "darwin" if "apple" in triple else "linux" if "linux" in triple else triple
-
-
-@functools.cache
-def host_features() -> frozenset[str]:
-    try:
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot list them on every system
-        return frozenset()
-
-
-def check_runnable(platform: Platform) -> None:
-    host = llvm.get_process_triple()
-    if system_of(platform.triple) != system_of(host):
-        raise Error(f"the executable was compiled for {platform.triple}, but this machine is {host}")
-    if missing := [feature for feature in platform.features if feature not in host_features()]:
-        raise Error(
-            f"the executable was compiled for '{platform.description}', but this CPU lacks {', '.join(missing)}; "
-            "compile it again on this machine"
-        )
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @functools.cache
 def runtime() -> Runtime:
     is_x86 = system_of(llvm.get_process_triple())[0] == "x86_64"
     hint = "call void @llvm.x86.sse2.pause()" if is_x86 else "call void @llvm.aarch64.isb(i32 15)"
     source = Path(__file__).with_name("runtime.ll").read_text().replace("SPIN_HINT", hint)
-    tracker = _link(llvm.JITLibraryBuilder().add_ir(source), ["initialize", "worker", "replay"])
+    tracker = _link(llvm.JITLibraryBuilder().add_ir(source), ["initialize", "start_workers", "replay"])
     tracker.detach()  # workers run this code until the process ends
     return Runtime(
         ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(tracker["initialize"]),
-        tracker["worker"],
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(tracker["start_workers"]),
         ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(tracker["replay"]),
     )
 
 
 def thread_pool(threads: int) -> int:
-    """The address of the process's pool of this size. Pools are shared, and last as long as the process."""
+    """A pool's address. VMs with the same threads and affinity share one, which lasts as long as the process."""
+    key, functions = (threads, limits.allowed_cores()), runtime()
     with _lock:
-        if threads not in _pools:
-            calloc = _libc().calloc
-            calloc.restype = ctypes.c_void_p
+        if key not in _pools:
+            calloc = ctypes.CDLL(None).calloc
+            calloc.restype = ctypes.c_void_p  # never freed, since workers outlive the interpreter
             block = calloc(1, _POOL_HEADER_SIZE + ALIGNMENT * (threads + 1))
-            pool = block + -block % ALIGNMENT
-            runtime().initialize(pool, threads)
-            handle = ctypes.c_void_p()
-            for _ in range(threads - 1):
-                arguments = ctypes.c_void_p(runtime().worker), ctypes.c_void_p(pool)
-                if code := _libc().pthread_create(ctypes.byref(handle), None, *arguments):
-                    raise Error(f"cannot start {threads} threads: {os.strerror(code)}")
-            _pools[threads] = pool
-        return _pools[threads]
+            _pools[key] = block + -block % ALIGNMENT
+            functions.initialize(_pools[key], threads)
+            functions.start_workers(_pools[key])
+        return _pools[key]
 
 
 def _reset_after_fork() -> None:
-    """A child has no workers. Its old pools still serve, on the calling thread; new VMs get new pools."""
-    global _lock
-    _lock = threading.RLock()
-    for threads, pool in _pools.items():
+    """A child has no workers. Each pool starts new ones when it is next given a job."""
+    for (threads, _), pool in _pools.items():
         ctypes.memset(pool, 0, _POOL_HEADER_SIZE)
         runtime().initialize(pool, threads)
-    _pools.clear()
+    _lock.release()
 
 
-os.register_at_fork(after_in_child=_reset_after_fork)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_reset_after_fork)
 
 
 @functools.cache

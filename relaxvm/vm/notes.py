@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from relaxvm.errors import Error
 from relaxvm.vm.builtins import BUILTINS, PREFIX
 
 # An integer, ["size", n] for a call's nth integer operand, or the name of a function of sizes and then its arguments.
@@ -53,10 +54,13 @@ class Notes:
     @staticmethod
     def unpack(data: bytes) -> Notes:
         """An executable of format version 1 has none."""
-        stored = json.loads(zlib.decompress(data)) if data else {"kernels": {}, "tensors": {}}
-        for note in stored["kernels"].values():
-            note.setdefault("saving", 4 if note["template"] == "winograd" else 1)  # version 2 had only F(4x4, 3x3)
-        return Notes({name: KernelNote(**note) for name, note in stored["kernels"].items()}, stored["tensors"])
+        try:
+            stored = json.loads(zlib.decompress(data)) if data else {"kernels": {}, "tensors": {}}
+            for note in stored["kernels"].values():
+                note.setdefault("saving", 4 if note["template"] == "winograd" else 1)  # version 2 had only F(4x4, 3x3)
+            return Notes({name: KernelNote(**note) for name, note in stored["kernels"].items()}, stored["tensors"])
+        except (zlib.error, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Error(f"the executable's notes are damaged ({error!r:.200})") from None
 
 
 def evaluate(formula: Formula, numbers: Sequence[int]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from relaxvm import files
+from relaxvm import file_kinds, files
 from relaxvm.errors import Error, printable
 
 VERSION = 1
@@ -152,10 +152,12 @@ class Report:
 
 def read_report(path: files.PathLike) -> Report:
     with files.reading(path) as file:
-        try:
-            return Report.from_json(file.read())
-        except Error as error:
-            raise Error(f"'{path}' is not a profile that was saved as JSON: {error}") from None
+        data = file.read()
+    try:
+        return Report.from_json(data)
+    except Error as error:
+        file_kinds.refuse_known(data, f"'{path}'", "a profile")
+        raise Error(f"'{path}' is not a profile that was saved as JSON: {error}") from None
 
 
 def join_names(names: Iterable[str]) -> str:

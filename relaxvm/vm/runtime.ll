@@ -6,7 +6,7 @@
 %Share = type { i64, i64, [6 x i64] }    ; the next item and the end of one thread's share
 %Pool = type {
   ptr, i64,        ; 0 @launch, 1 threads
-  i64, [5 x i64],  ; 2 workers started
+  i64, [5 x i64],  ; 2 workers running, 3 whether any were started in this process
   %Line,           ; 4 busy: a caller owns the pool
   i64,             ; 5 epoch: odd while a job is open
   ptr, ptr, i64,   ; 6 the job's function, 7 its frame, 8 items per claim
@@ -21,6 +21,7 @@
 %Step = type { ptr, ptr, ptr }                   ; kernel, buffers, dimensions
 %Replay = type { i64, ptr, ptr, ptr, [0 x %Step] }  ; count, workspace, pool, status, steps
 
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -38,6 +39,29 @@ define void @initialize(ptr %pool, i64 %threads) nounwind {
   %cond = getelementptr %Pool, ptr %pool, i64 0, i32 13
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   call i32 @pthread_cond_init(ptr %cond, ptr null)
+  ret void
+}
+
+; A thread that the system refuses is no fault, since the others take its share.
+define void @start_workers(ptr %pool) nounwind {
+entry:
+  %handle = alloca ptr
+  %threads.p = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %staffed.p = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %threads = load i64, ptr %threads.p
+  %staffed = load i64, ptr %staffed.p
+  %needed = icmp eq i64 %staffed, 0
+  br i1 %needed, label %next, label %done
+next:
+  %thread = phi i64 [ 1, %entry ], [ %following, %start ]
+  store i64 1, ptr %staffed.p
+  %more = icmp ult i64 %thread, %threads
+  br i1 %more, label %start, label %done
+start:
+  call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %pool)
+  %following = add i64 %thread, 1
+  br label %next
+done:
   ret void
 }
 
@@ -147,6 +171,7 @@ divide:
   %more = icmp ult i64 %following, %threads
   br i1 %more, label %divide, label %open
 open:
+  call void @start_workers(ptr %pool)  ; after a fork
   %claims = mul i64 %threads, 16
   %per_claim = udiv i64 %count, %claims
   %chunk = call i64 @llvm.umax.i64(i64 %per_claim, i64 1)
@@ -186,7 +211,7 @@ release:
 }
 
 ; A worker's whole life. It waits actively for a few milliseconds after a job, and then sleeps.
-define ptr @worker(ptr %pool) nounwind {
+define internal ptr @worker(ptr %pool) nounwind {
 entry:
   %started = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %epoch = getelementptr %Pool, ptr %pool, i64 0, i32 5

@@ -6,7 +6,7 @@ import pytest
 import relaxvm
 from relaxvm import Error, ir
 from relaxvm.codegen.target import parse_target
-from relaxvm.vm import native
+from relaxvm.vm import platform
 from tests.support import kernel_names, module_of, normal
 
 X86, ARM = "llvm -mtriple=x86_64-linux-gnu", "llvm -mtriple=aarch64-linux-gnu"
@@ -72,6 +72,6 @@ def test_code_for_another_machine_is_refused_before_it_runs(monkeypatch):
     with pytest.raises(Error, match="but this machine is"):
         relaxvm.VirtualMachine(relaxvm.compile(module, X86 if is_arm else ARM))
     if not is_arm:
-        monkeypatch.setattr(native, "host_features", lambda: frozenset(parse_target("llvm -mcpu=haswell").features))
+        monkeypatch.setattr(platform, "host_features", lambda: frozenset(parse_target("llvm -mcpu=haswell").features))
         with pytest.raises(Error, match="this CPU lacks avx512f"):
             relaxvm.VirtualMachine(relaxvm.compile(module, "llvm -mcpu=znver4"))

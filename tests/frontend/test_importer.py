@@ -64,7 +64,7 @@ def test_external_data(tmp_path):
     ("content", "message"),
     [
         (None, "cannot read .*No such file"),
-        (b"", "has no outputs"),
+        (b"", "it is empty"),
         (PAIR.SerializeToString()[:40], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],

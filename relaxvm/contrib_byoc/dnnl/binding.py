@@ -113,6 +113,9 @@ def version() -> str:
     return ".".join(map(str, (c_int * 3).from_address(library().dnnl_version())))
 
 
+_first_process = functools.cache(os.getpid)
+
+
 @contextmanager
 def limited_to(threads: int) -> Iterator[None]:
     """A build on anything but OpenMP decides for itself."""
@@ -121,7 +124,8 @@ def limited_to(threads: int) -> Iterator[None]:
         yield
         return
     before = loaded.omp_get_max_threads()
-    loaded.omp_set_num_threads(threads)
+    # GNU OpenMP would wait for ever for the threads that it started before a fork.
+    loaded.omp_set_num_threads(threads if _first_process() == os.getpid() else 1)
     try:
         yield
     finally:

@@ -16,6 +16,7 @@ from relaxvm.vm.cuda import dlpack, driver
 from relaxvm.vm.cuda.device import Cuda
 from relaxvm.vm.cuda.graph import GraphPlan
 from relaxvm.vm.cuda.memory import LEAST_ALIGNMENT
+from relaxvm.vm.dlpack import is_on_gpu
 from relaxvm.vm.executable import Executable
 from relaxvm.vm.interpreter import Observer
 from relaxvm.vm.memory import Tensor
@@ -36,7 +37,7 @@ class GpuContext(Context):
         self._turn = threading.RLock()
 
     def call(self, function: Function, args: Sequence[Any], observer: Observer | None) -> list[Any]:
-        name, stays_on_gpu = function.name, any(map(dlpack.is_on_gpu, args))
+        name, stays_on_gpu = function.name, any(map(is_on_gpu, args))
         if self._uses_graphs and name not in self.replayable:
             raise Error(f"'{name}' cannot be a CUDA graph: it has a branch, a loop or a size that depends on data")
         with self.receiving(function, args) as inputs:
@@ -70,13 +71,13 @@ class GpuContext(Context):
                 self.device.finish()
 
     def receive(self, spec: TensorSpec, arg: Any) -> Tensor:
-        if not dlpack.is_on_gpu(arg):
+        if not is_on_gpu(arg):
             return super().receive(spec, arg)
         try:
             tensor = dlpack.borrow(arg, self.device.queue)
         except Error as error:
             raise Error(f"input '{spec.name}' cannot be read: {error}") from None
-        arguments.check_dtype(spec, tensor.dtype)
+        arguments.check_dtype(spec, tensor.dtype, arg)
         if tensor.storage.address % LEAST_ALIGNMENT == 0:
             return tensor
         aligned = self.device.allocate(tensor.nbytes)

@@ -1,0 +1,64 @@
+"""What a model may ask for, and what this process may use."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from relaxvm.errors import Error
+
+MAX_RANK = 32  # the most that NumPy 1 has
+MAX_NESTING = 30  # of branches, loops and local functions; protobuf parses little more
+MAX_LOOP_NESTING = 8  # a body is traced until its types settle, once for each trace of the loop around it
+MAX_NODES = 1_000_000  # once local functions are inlined
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise Error(f"a tensor may have at most {MAX_RANK} axes, not {rank}")
+
+
+def check_allocation(size: int) -> None:
+    """The system would grant more than it has, and kill the process once the pages were touched."""
+    if size > usable_memory():
+        raise Error(f"cannot allocate {size} bytes, since this process may use only {usable_memory()}")
+
+
+def usable_cores() -> int:
+    """Those that the affinity mask allows, or fewer if a cgroup's quota would throttle that many."""
+    counts = [len(allowed_cores())]
+    for words in (*_settings("", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")):
+        if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+            counts.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(counts)
+
+
+def allowed_cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+@functools.cache
+def usable_memory() -> int:
+    caps = (*_settings("", "memory.max"), *_settings("memory", "memory.limit_in_bytes"))
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(word) for words in caps for word in words if word.isdecimal())])
+
+
+def _settings(controller: str, *names: str) -> Iterator[list[str]]:
+    """The words of these files in the process's cgroup and each one above it. Version 2 names no controller."""
+    try:
+        memberships = [line.split(":", 2) for line in os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        group = Path(path.lstrip("/"))
+        # A container may see its own group as the root, so a folder that is not there is passed over.
+        for folder in (group, *group.parents) if controller in controllers.split(",") else ():
+            with suppress(OSError):
+                yield [word for name in names for word in (_CGROUPS / controller / folder / name).read_text().split()]
