@@ -170,7 +170,7 @@ class _Importer:
                 return self._convert(node, scope)
         except Error as error:
             refusal, cause = str(error), error.__cause__
-        except (IndexError, ValueError, ZeroDivisionError) as error:
+        except (IndexError, ValueError, ArithmeticError) as error:
             # Converters take ranks and lengths on trust, and an invalid model trips them up.
             types = ", ".join(str(scope[name].type) for name in node.input if isinstance(scope.get(name), Value))
             refusal, cause = f"its attributes or its inputs ({types}) are not valid", error
@@ -198,7 +198,7 @@ class _Importer:
             if name and (position >= len(results) or results[position] is None):
                 raise Error(f"its output '{name}' is not supported")
             if name:
-                scope[name] = results[position]
+                scope[name] = ops.with_short_sizes(results[position])
 
     def _call(self, converter: Converter, node: onnx.NodeProto, inputs: Sequence[Any], scope: Scope) -> list[Any]:
         attributes = {attribute.name: self._attribute(attribute, scope) for attribute in node.attribute}

@@ -12,11 +12,15 @@ from relaxvm.ir.axes import inverse
 from relaxvm.ir.graph import Alias, Node, Region, Value
 from relaxvm.ir.patterns import scalar_constant
 
+# Without these, a long run of views would take quadratic time.
+_MOST_ALIASES, _MOST_STEPS = 32, 8
+
 
 def add(value: Value, aliases: Iterable[Alias]) -> None:
     """Whatever a value was merely rearranged or widened from holds the same tensors."""
     known = {alias.name for alias in value.aliases}
-    new = [alias for alias in aliases if alias.name not in known]
+    new = [alias for alias in aliases if alias.name not in known and len(alias.steps) <= _MOST_STEPS]
+    new = new[: _MOST_ALIASES - len(value.aliases)]
     if not new or value.data is not None:
         return
     value.aliases = tuple(sorted([*value.aliases, *new], key=lambda alias: len(alias.steps)))
@@ -56,7 +60,7 @@ def spread_forward(body: Region) -> None:
 
 
 def _through(node: Node, alias: Alias) -> Alias | None:
-    if alias.is_part:
+    if alias.is_part or len(alias.steps) > _MOST_STEPS:
         return None
     if node.op is ops.TRANSPOSE:
         return alias.then("transpose", node.attrs["perm"])

@@ -46,6 +46,10 @@ def slice_range(size: Dim, start: Dim, stop: Dim, step: Dim) -> tuple[Dim, Dim]:
 
     if step > 0:
         first, end = resolve(start, 0, size), resolve(stop, 0, size)
+        if isinstance(start, int) and isinstance(stop, int) and 0 <= start < _BEYOND_ANY_SIZE:
+            # The same length, but spelled so that it does not grow with each slice of a slice.
+            span = (size + stop if -_BEYOND_ANY_SIZE < stop < 0 else end) - start
+            return first, dims.ceildiv(dims.maximum(span, 0), step)
         return first, dims.ceildiv(dims.maximum(end - first, 0), step)
     first, end = resolve(start, 0, size - 1), resolve(stop, -1, size - 1)
     return first, dims.ceildiv(dims.maximum(first - end, 0), -step)

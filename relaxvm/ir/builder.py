@@ -226,7 +226,7 @@ def try_fold(node: Node) -> Value | None:
             return None
         if dims.estimate(node.output.tensor.size) <= MAX_SHAPE_TENSOR_SIZE:
             elements = np.asarray(op.fold_dims(*operands, **node.attrs), object)
-            if not any(element is None for element in elements.flat):
+            if not any(element is None or dims.is_unwieldy(element) for element in elements.flat):
                 return from_dims(list(elements.flat), elements.shape, node.output.dtype)
     return None
 

@@ -17,6 +17,7 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
+_LONGEST = 100
 _creation_order = itertools.count()
 # Unrolled templates ask the same questions many times over.
 _remembered = lru_cache(maxsize=1 << 14)
@@ -38,6 +39,14 @@ class Symbolic:
     @cached_property
     def _hash(self) -> int:
         return hash(self.key)
+
+    @cached_property
+    def length(self) -> int:
+        """Roughly, when it is written out. A divisor that nears the limits of int64 counts as very long."""
+        if isinstance(self, Apply):
+            is_huge = self.function in _INFIX and lower(self.args[1]) > 2**32
+            return 1 + is_huge * _LONGEST + sum(arg.length for arg in self.args if isinstance(arg, Symbolic))
+        return 1 if isinstance(self, Symbol) else sum(atom.length for monomial in terms(self) for atom in monomial)
 
     def __repr__(self) -> str:
         return format_dim(self)
@@ -131,6 +140,11 @@ def upper(dim: Dim) -> float:
     return dim if isinstance(dim, int) else dim.bounds[1]
 
 
+def is_unwieldy(dim: Dim) -> bool:
+    """A size that mentions the last one twice doubles at each step, so at some point it must be left to run time."""
+    return isinstance(dim, Symbolic) and dim.length > _LONGEST
+
+
 def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
     return frozenset().union(*(dim.symbols for dim in dims if not isinstance(dim, int)))
 
@@ -183,6 +197,10 @@ def maximum(a: Dim, b: Dim) -> Dim:
         return a
     if at_most(a, b):
         return b
+    if isinstance(b, int) and isinstance(inner := a - (offset := terms(a).get((), 0)), Apply):
+        floor, rest = inner.args[0], inner.args[-1]
+        if inner.function == "max" and isinstance(floor, int) and floor + offset <= b:
+            return maximum(rest + offset, b)
     return Apply("max", _sorted((a, b)), (max(lower(a), lower(b)), max(upper(a), upper(b))))
 
 

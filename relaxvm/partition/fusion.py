@@ -17,6 +17,8 @@ from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.primitive import Kind
 
 MAX_GROUP_SIZE = 40
+# Each of these makes the index of the node before it several times longer.
+_INDEX_MULTIPLIERS, _MOST_MULTIPLIERS = (ops.RESHAPE, ops.PAD, ops.CONCAT), 5
 
 
 @dataclass(eq=False)
@@ -60,6 +62,7 @@ class _Fusion:
         self.positions = {node: position for position, node in enumerate(region.nodes)}
         self.users = region.users()
         self.access: dict[Node, _Access] = {}
+        self.multipliers: dict[Node | None, int] = {}  # on the way from a node to its kernel's result
 
     def run(self) -> None:
         # Later anchors choose first, so a residual addition goes to the branch that finishes last.
@@ -69,8 +72,11 @@ class _Fusion:
                 self.access.update(dict.fromkeys(members, _Access(members, can_transpose=False)))
         for node in reversed(self.region.nodes):
             if _is_light(node) and node not in self.access:
-                access = self._access_to_join(node) or (None if node.op is ops.RESHAPE else _Access())
-                if access:
+                own = int(node.op in _INDEX_MULTIPLIERS)
+                count = own + max((self.multipliers.get(user, 0) for user in self.users[node.output]), default=0)
+                access = self._access_to_join(node) if count <= _MOST_MULTIPLIERS else None
+                self.multipliers[node] = count if access else own
+                if access := access or (None if node.op is ops.RESHAPE else _Access()):
                     access.members.append(node)
                     self.access[node] = access
         kernels = {id(access.members): access.members for access in self.access.values()}

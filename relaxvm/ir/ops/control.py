@@ -12,6 +12,7 @@ from relaxvm.ir import dims
 from relaxvm.ir.builder import as_value, contents, emit_node, emit_once, trace_region
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.graph import Function, Region, Value
+from relaxvm.ir.ops.movement import reshape
 from relaxvm.ir.primitive import Kind, Primitive, Typing
 from relaxvm.ir.types import ClosureType, Container, Signature, TensorType, TupleType, Type, symbols_in
 
@@ -146,6 +147,14 @@ def read_dims(x: Value) -> Shape:
     """An integer tensor's elements as dimensions, which are read at run time if they must be."""
     known = contents(x) if x.data is None or x.dtype not in dtypes.INTEGERS else x.data.astype(object)
     return emit_once(READ_DIMS, [x]).defines if known is None else tuple(known.flat)
+
+
+def with_short_sizes(x: Value) -> Value:
+    """With a fresh symbol for each size whose formula has grown too long."""
+    if not isinstance(x.type, TensorType) or not any(map(dims.is_unwieldy, x.shape)):
+        return x
+    read = [emit_once(READ_DIMS, [as_value(size)]).defines[0] if dims.is_unwieldy(size) else size for size in x.shape]
+    return reshape(x, read)
 
 
 def resolve_shape(target: Value, old_shape: Shape, zero_copies: bool) -> Shape:
