@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow test-exported exports lint benchmark install-check dev-libraries gpu-check gpu-test gpu-sanitize gpu-benchmark clean
+.PHONY: demo test test-slow test-exported exports lint benchmark install-check dev-libraries arm-python gpu-check gpu-test gpu-sanitize gpu-benchmark clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
@@ -13,10 +13,12 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -rfEs
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -rfEs -m slow
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -rfEs -m slow
 
 test-exported: $(READY) exports
-	$(BIN)/python -m pytest -q -rfEs -m exported
+	$(BIN)/python -m pytest -q -rfEs -m exported --ignore tests/vm/test_pytorch.py
+	build/pytorch/bin/python -m pip install --quiet --editable . pytest onnxruntime
+	build/pytorch/bin/python -m pytest -q -rfEs -m exported tests/vm/test_pytorch.py
 
 # Writes the transformers and recurrent networks. The frameworks, about 7 GB, get environments of their own.
 exports: build/models/distilgpt2-dynamo.onnx build/models/keras_transformer.onnx
@@ -46,6 +48,12 @@ install-check: $(READY)
 # NVIDIA's libraries and oneDNN, about 2 GB. Without them the tests that need them skip.
 dev-libraries: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[dev-libraries]'
+
+# Debian's Python for AArch64, about 300 MB. Without it and qemu-user the tests that need them skip.
+arm-python: build/aarch64/.ready
+
+build/aarch64/.ready: | $(READY)
+	bash .ci/arm-python $(BIN)/python $(@D)
 
 # These use $(PYTHON) as it is, and no network. It needs relaxvm's extra cuda12 or cuda13, pytest, onnxruntime and torch.
 GPU_TESTS := RELAXVM_TEST_GPU=1 $(PYTHON) -m pytest -q -m gpu

@@ -15,6 +15,7 @@ MAX_RANK = 32  # the most that NumPy 1 has
 MAX_NESTING = 30  # of branches, loops and local functions; protobuf parses little more
 MAX_LOOP_NESTING = 8  # a body is traced until its types settle, once for each trace of the loop around it
 MAX_NODES = 1_000_000  # once local functions are inlined
+MAX_STEPS = 50_000  # primitives for one node, whose attributes may ask for any number
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 

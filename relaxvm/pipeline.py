@@ -42,6 +42,7 @@ from relaxvm.transform.reform import reform
 from relaxvm.transform.scans import place_scan_results
 from relaxvm.transform.simplify import simplify
 from relaxvm.transform.weights import fold_into_weights, pack_weights
+from relaxvm.vm import verifier
 from relaxvm.vm.bytecode import OWN_KINDS
 from relaxvm.vm.executable import Executable, Refusal, best_of
 from relaxvm.vm.machine import VirtualMachine
@@ -232,7 +233,10 @@ def build(
         if os.environ.get("RELAXVM_VERIFY"):
             verify(module)
 
-    return generate(module, KernelTable(target, only_choice), dict.fromkeys(refusals), write, report)
+    executable = generate(module, KernelTable(target, only_choice), dict.fromkeys(refusals), write, report)
+    if os.environ.get("RELAXVM_VERIFY"):
+        verifier.verify(executable)
+    return executable
 
 
 def build_kernels(module: Module, target: Target | CudaTarget, winograd: bool) -> Executable:

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,14 @@ def onednn():
 def compilers():
     if not (shutil.which("gcc") and shutil.which("g++")):
         _missing("needs gcc and g++")
+
+
+def arm_python():
+    """The command that runs Python for AArch64."""
+    root = Path(__file__).parents[1] / "build" / "aarch64"
+    if not (shutil.which("qemu-aarch64") and (root / ".ready").exists()):
+        _missing("needs qemu-user, and the Python that `make arm-python` unpacks")
+    return ["qemu-aarch64", "-L", str(root), str(root / "usr" / "bin" / "python3")]
 
 
 def chromium():

@@ -1,5 +1,7 @@
 """Real architectures, from a saved file, against ONNX Runtime."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,19 @@ def test_minilm_serves_any_batch_and_length(tmp_path):
         vm.run(models.tokens(1, 513))
     with pytest.raises(relaxvm.Error, match=r"word_embeddings/Gather.*index 30600 is outside an axis of size 30522"):
         vm.run(models.tokens(1, 2) | {"input_ids": np.int64([[5, 30600]])})
+
+
+def test_eight_threads_share_one_minilm():
+    try:
+        model = models.MODELS["minilm"]()
+    except models.Offline as error:
+        pytest.skip(str(error))
+    vm, oracle = relaxvm.VirtualMachine(relaxvm.compile(model), threads=2), onnx_session(model)
+    requests = [models.tokens(1 + number % 3, 1 + 2 * number) for number in range(32)]
+    with ThreadPoolExecutor(8) as callers:
+        answers = list(callers.map(vm.run, requests * 3))
+    for (ours,), (theirs,) in zip(answers, [*map(oracle, requests)] * 3, strict=True):
+        assert relative_error(ours, theirs) < 1e-5
 
 
 def test_quantized_minilm_is_as_near_to_float_as_in_onnx_runtime(tmp_path):

@@ -6,8 +6,6 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 from relaxvm import dtypes
 from relaxvm.errors import Error
 from relaxvm.vm import platform
@@ -129,7 +127,7 @@ def _cuda_target(architecture: str | None) -> CudaTarget:
 
 
 def _cpu_target(options: dict[str, str]) -> Target:
-    triple = options.get("-mtriple", llvm.get_process_triple())
+    triple = options.get("-mtriple", platform.host_triple())
     architecture, system = platform.system_of(triple)
     if architecture not in ("x86_64", "aarch64") or system not in ("linux", "darwin"):
         raise Error(f"cannot compile for '{triple}'; the supported systems are x86_64 and aarch64, with Linux or macOS")

@@ -25,6 +25,12 @@ from relaxvm.ir.types import Container
 
 OLDEST_OPSET = 7
 _NAMES_SHOWN = 5
+# Engines disagree on what any other value of these would mean.
+_SWITCHES = {
+    *("allowzero", "antialias", "ceil_mode", "count_include_pad", "exclude_outside", "exclusive", "interleaved"),
+    *("is_causal", "keepdims", "largest", "noop_with_empty_axes", "onesided", "periodic", "reverse"),
+    *("select_last_index", "sorted", "training_mode", "scan_input_directions", "scan_output_directions"),
+}
 
 Opsets = Mapping[str, int]  # by domain
 Scope = ChainMap[str, Any]  # values, and a fallback's stand-ins for what cannot be one
@@ -170,7 +176,7 @@ class _Importer:
                 return self._convert(node, scope)
         except Error as error:
             refusal, cause = str(error), error.__cause__
-        except (IndexError, ValueError, ArithmeticError) as error:
+        except (LookupError, ValueError, TypeError, ArithmeticError, MemoryError) as error:
             # Converters take ranks and lengths on trust, and an invalid model trips them up.
             types = ", ".join(str(scope[name].type) for name in node.input if isinstance(scope.get(name), Value))
             refusal, cause = f"its attributes or its inputs ({types}) are not valid", error
@@ -260,3 +266,5 @@ def _check_against_schema(node: onnx.NodeProto, inputs: Sequence[Value | None], 
             raise Error(f"the attribute '{attribute.name}' does not exist at this opset")
         if attribute.type != int(declared[attribute.name].type):
             raise Error(f"the attribute '{attribute.name}' must be of type {declared[attribute.name].type.name}")
+        if attribute.name in _SWITCHES and (others := {attribute.i, *attribute.ints} - {0, 1}):
+            raise Error(f"the attribute '{attribute.name}' must be 0 or 1, not {min(others)}")

@@ -42,6 +42,8 @@ class _Layer:
         self.hidden = r.shape[1]
         self.w, self.r = (ops.transpose(weights, (1, 0)) for weights in (w, r))
         self.w_bias, self.r_bias = (ops.item_at(ops.reshape(biases, (2, w.shape[0])), part) for part in range(2))
+        if clip is not None and not clip > 0:
+            raise Error(f"clip must be positive, not {clip}")
         self.unclipped = functions
         self.functions = [f if clip is None else lambda x, f=f: f(ops.clip(x, -clip, clip)) for f in functions]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxvm import dtypes
+from relaxvm import dtypes, limits
 from relaxvm.errors import Error, Source, format_shape
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol, Symbolic
@@ -28,6 +29,7 @@ class _Scope:
     nodes: list[Node] = field(default_factory=list)
     sources: tuple[Source, ...] = ()
     shared: dict[Hashable, Node] = field(default_factory=dict)  # what `emit_once` has made so far, here or further out
+    room: float = math.inf  # for more nodes
 
 
 _active_scope: ContextVar[_Scope] = ContextVar("scope")
@@ -54,8 +56,9 @@ def collecting() -> Iterator[list[Node]]:
 
 @contextmanager
 def tentatively() -> Iterator[None]:
-    """Keeps the nodes that are emitted inside the block only if it raises nothing."""
+    """Keeps the nodes that are emitted inside the block only if it raises nothing, and they are not too many."""
     with collecting() as nodes:
+        _scope().room = limits.MAX_STEPS
         yield
         shared = _scope().shared
     _scope().nodes.extend(nodes)
@@ -167,6 +170,9 @@ def infer_types(node: Node, typing: Typing) -> list[Type]:
 def emit_node(op: Primitive, inputs: Sequence[Value], regions: Sequence[Region] = (), **attrs: Any) -> Node:
     """Adds a node, after the run-time checks that its type rule asks for."""
     scope = _scope()
+    scope.room -= 1
+    if scope.room < 0:
+        raise Error(f"it would take more than {limits.MAX_STEPS} steps")
     node = Node(op, list(inputs), attrs, regions=list(regions), sources=scope.sources)
     with checking() as typing:
         node.outputs = [Value(type, node=node) for type in infer_types(node, typing)]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +17,13 @@ from relaxvm import limits
 from relaxvm.buffers import ALIGNMENT
 from relaxvm.errors import Error
 from relaxvm.vm.executable import Kernel
-from relaxvm.vm.platform import system_of
+from relaxvm.vm.platform import host_triple, system_of
 
 MAX_THREADS = 1024
 _POOL_HEADER_SIZE = 1024  # at least the size of runtime.ll's %Pool
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # held across a fork, so that no child inherits llvmlite's own lock while it is taken
 _pools: dict[tuple[int, frozenset[int]], int] = {}
-_library_numbers = itertools.count()
 
 
 class Runtime(NamedTuple):
@@ -40,17 +39,21 @@ class Library:
         builder = llvm.JITLibraryBuilder()
         for kernel in kernels.values():
             builder.add_object_img(kernel.code)
-        self._tracker = _link(builder, [kernel.symbol for kernel in kernels.values()]) if kernels else {}
-        self.addresses: dict[str, int] = {name: self._tracker[kernel.symbol] for name, kernel in kernels.items()}
+        self.addresses: dict[str, int] = {}
+        if kernels:
+            tracker, linker = _link(builder, [kernel.symbol for kernel in kernels.values()])
+            weakref.finalize(self, _unlink, tracker, linker).atexit = False  # other threads may still be in a kernel
+            self.addresses = {name: tracker[kernel.symbol] for name, kernel in kernels.items()}
 
 
 @functools.cache
 def runtime() -> Runtime:
-    is_x86 = system_of(llvm.get_process_triple())[0] == "x86_64"
+    is_x86 = system_of(host_triple())[0] == "x86_64"
     hint = "call void @llvm.x86.sse2.pause()" if is_x86 else "call void @llvm.aarch64.isb(i32 15)"
     source = Path(__file__).with_name("runtime.ll").read_text().replace("SPIN_HINT", hint)
-    tracker = _link(llvm.JITLibraryBuilder().add_ir(source), ["initialize", "start_workers", "replay"])
+    tracker, linker = _link(llvm.JITLibraryBuilder().add_ir(source), ["initialize", "start_workers", "replay"])
     tracker.detach()  # workers run this code until the process ends
+    linker.detach()
     return Runtime(
         ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(tracker["initialize"]),
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(tracker["start_workers"]),
@@ -83,20 +86,24 @@ def _reset_after_fork() -> None:
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_reset_after_fork)
 
 
-@functools.cache
-def _jit() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # The other linker maps code and constants separately, and aborts the process if they land over 2 GB apart.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-def _link(builder: Any, symbols: Iterable[str]) -> Any:
+def _link(builder: Any, symbols: Iterable[str]) -> tuple[Any, Any]:
+    """Each library has a linker of its own, because one that is shared keeps some 9 KB of each for ever."""
     builder.add_current_process()  # for libm and pthreads
     for symbol in symbols:
         builder.export_symbol(symbol)
     with _lock:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        # The other kind maps code and constants separately, and aborts the process if they land over 2 GB apart.
+        linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         try:
-            return builder.link(_jit(), f"relaxvm{next(_library_numbers)}")
+            return builder.link(linker, "relaxvm"), linker
         except RuntimeError as error:
             raise Error(f"cannot link the executable's code: {error}") from None
+
+
+def _unlink(tracker: Any, linker: Any) -> None:
+    """In this order, which the garbage collector would not keep."""
+    with _lock:
+        tracker.close()
+        linker.close()

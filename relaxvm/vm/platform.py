@@ -23,7 +23,7 @@ class Platform(NamedTuple):
 
     def obstacle(self) -> str | None:
         """Why this machine's CPU cannot run it."""
-        if system_of(self.triple) != system_of(host := llvm.get_process_triple()):
+        if system_of(self.triple) != system_of(host := host_triple()):
             return f"for {self.triple}, but this machine is {host}"
         missing = [feature for feature in self.features if feature not in host_features()]
         return f"for '{self.description}', but this CPU lacks {', '.join(missing)}" if missing else None
@@ -36,8 +36,13 @@ def system_of(triple: str) -> tuple[str, str]:
 
 
 @functools.cache
+def host_triple() -> str:
+    return str(llvm.get_process_triple())
+
+
+@functools.cache
 def host_features() -> frozenset[str]:
-    architecture, system = system_of(llvm.get_process_triple())
+    architecture, system = system_of(host_triple())
     if architecture != "aarch64":
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     # Beyond the baseline only the dot product is used, which LLVM does not always report. Every Mac has it.

@@ -96,6 +96,7 @@ def _function_named(call: Call) -> str | None:
 @functools.cache
 def _takes(name: str, count: int) -> bool:
     function, takes_machine, _ = BUILTINS[name]
+    takes_machine &= not hasattr(function, "__wrapped__")  # which has the signature, and takes only the operands
     try:
         inspect.signature(function).bind(*[None] * (count + takes_machine))
     except ValueError:  # `min` and `max` have no signature

@@ -96,13 +96,17 @@ def model(draw, path):
         args = [data[name] for name in sorted(data) if name.startswith("in")]
     is_bytewise = draw.random() < 0.35
     damaged = mutate.bytes_of(draw, original.SerializeToString()) if is_bytewise else mutate.model_of(draw, original)
-    path.write_bytes(damaged)
-    built = relaxvm.compile(path)
+    check_model(original, damaged, args)
+
+
+def check_model(original, damaged, args):
+    built = relaxvm.compile(damaged)
     expected = _oracle(damaged, args)
     if expected is not None or b"Loop" not in damaged:  # it may be a valid loop that has no end
         results = relaxvm.VirtualMachine(built)["main"](*args)
         # An oracle that is not sure of the undamaged model is no judge of this one.
-        if expected is not None and _agree(_oracle(original, args), _outputs(original, args)):
+        is_random = any(name in damaged for name in (b"Random", b"Bernoulli", b"Multinomial"))
+        if expected is not None and not is_random and _agree(_oracle(original, args), _outputs(original, args)):
             assert_close(results if isinstance(results, tuple) else [results], expected, 1e-3, 1e-3)
 
 
@@ -113,7 +117,8 @@ def _outputs(source, args):
 
 def _agree(theirs, ours):
     return theirs is not None and all(
-        a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-3, equal_nan=True) for a, b in zip(theirs, ours, strict=True)
+        isinstance(a, np.ndarray) and a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-3, equal_nan=True)
+        for a, b in zip(theirs, ours, strict=True)
     )
 
 

@@ -1,4 +1,7 @@
+import json
+import pickle
 import platform
+import signal
 import struct
 import subprocess
 import sys
@@ -11,7 +14,8 @@ import pytest
 import relaxvm
 from relaxvm import Error
 from tests import requirements
-from tests.support import ON_A_GPU, assert_close, module_of, normal, onnx_runtime, run
+from tests.mutation.mutate import with_manifest
+from tests.support import ON_A_GPU, assert_close, in_a_new_process, module_of, normal, onnx_runtime, run
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -74,6 +78,68 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     assert [path.read_bytes() for path in saved.parent.iterdir()] == [whole]
 
 
+def test_a_save_that_is_killed_leaves_the_old_file(saved):
+    script = """
+import resource, signal, sys, relaxvm
+executable = relaxvm.load(sys.argv[1])
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+executable.save(sys.argv[1])"""
+    whole = saved.read_bytes()
+    assert in_a_new_process("-c", script, saved).returncode == -signal.SIGXFSZ
+    assert saved.read_bytes() == whole
+
+
+def test_saving_again_keeps_the_permissions(saved):
+    saved.chmod(0o600)
+    relaxvm.load(saved).save(saved)
+    assert saved.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_file_that_was_copied_as_text_is_named(saved):
+    saved.write_bytes(saved.read_bytes().replace(b"\r\n", b"\n"))
+    with pytest.raises(Error, match="copied as text"):
+        relaxvm.load(saved)
+
+
+RETURN = ["ret", [["register", 0]]]
+
+
+def call(kind, callee, *operands, result=None):
+    return ["call", kind, callee, operands, result, [], []]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ([], "does not end in `ret`"),
+        ([["goto", 5], RETURN], "instruction 0 of 'main': it cannot jump to 5"),
+        ([["if", 0, -1], RETURN], "it cannot jump to -1"),
+        ([["ret", [["register", 1]]]], "it reads %1, which no earlier instruction writes"),
+        ([["ret", [["constant", 9]]]], r"no constant c\[9\]"),
+        ([["ret", []]], "it returns 0 values, not 1"),
+        ([call("builtin", "vm.builtin.move", ["literal", 1], result=7), RETURN], "no register %7"),
+        ([call("builtin", "vm.builtin.move"), RETURN], "cannot be called with 0 operands"),
+        ([call("builtin", "vm.builtin.fly"), RETURN], r"vm\.builtin\.fly, which this relaxvm lacks"),
+        ([call("llvm", "other"), RETURN], "no llvm kernel 'other'"),
+        ([call("dnnl", "other"), RETURN], "no subgraph 'other'"),
+        ([call("function", "other"), RETURN], "no function 'other'"),
+        ([call("function", "main", ["register", 0]), RETURN], "'main' calls itself"),
+        ([["halt"]], "unknown instruction"),
+    ],
+)
+def test_bad_bytecode_is_refused_at_load(saved, code, message):
+    def change(text):
+        manifest = json.loads(text)
+        manifest["variants"][0]["functions"][0] |= {"code": code, "registers": 2}
+        return json.dumps(manifest).encode()
+
+    saved.write_bytes(with_manifest(saved.read_bytes(), change))
+    with pytest.raises(Error, match=rf"model\.rvm.*{message}"):
+        relaxvm.load(saved)
+
+
 def test_a_version_1_executable_opens_and_runs(tmp_path):
     relaxvm.load(RELEASED / "version-1.rvm").save(tmp_path / "upgraded.rvm")
     executable = relaxvm.load(tmp_path / "upgraded.rvm")
@@ -125,6 +191,22 @@ def test_a_version_3_executable_opens_runs_and_verifies():
     assert_close(run(executable, x), onnx_runtime(model, x))
     found = relaxvm.verify(executable, {"x": x}, reference=model)
     assert (found.culprit, {"p", "b"} <= {call.tensor for call in found.calls}) == (None, True)
+
+
+@pytest.mark.parametrize("suffix", ["rvm", "pickle"])
+def test_a_version_4_executable_opens_and_runs(suffix):
+    """It has a variant for SSE2, AVX2 and AArch64, with a scan, a sequence and the builtins that work on arrays."""
+    path = RELEASED / f"version-4.{suffix}"
+    executable = relaxvm.load(path) if suffix == "rvm" else pickle.loads(path.read_bytes())
+    assert executable.stats().count("Also for:") == 2
+    if platform.system() != "Linux":
+        pytest.skip("the file holds code for Linux")
+    model, x = onnx.parser.parse_model((RELEASED / "version-4.onnxtxt").read_text()), normal(9, 4)
+    (*tensors, items), (*expected, expected_items) = (
+        relaxvm.VirtualMachine(executable).run({"x": x}),
+        onnx_runtime(model, x),
+    )
+    assert_close([*tensors, *items], [*expected, *expected_items])
 
 
 def test_an_explained_report_opens_whole():

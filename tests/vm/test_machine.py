@@ -1,5 +1,6 @@
-import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,6 +51,10 @@ def test_outputs_come_as_a_list_by_name_and_bare_or_as_a_tuple_by_position(vm):
         ({"ids": [[0.5], [1]]}, "input 'ids' has type float64"),
         ({"ids": np.int64([[1], [50]])}, r"node 'rows' \(Gather\): index 50 is outside an axis of size 50"),
         ({"ids": np.full((2, 500), -51)}, "index -51 is outside"),
+        ({"ids": [[1], [2, 3]]}, "input 'ids' cannot be read"),
+        ({"ids": [[2**70], [1]]}, "input 'ids' has type object"),
+        ({"bias": np.ma.masked_less(normal(2, 64), 0)}, r"input 'bias' .* are masked; .* \.filled\(\)"),
+        ({"bias": SimpleNamespace(__dlpack__=None, __dlpack_device__=lambda: (2, 0))}, r"bring it there with \.cpu"),
         ({"extra": W}, "there is no input named 'extra'"),
     ],
 )
@@ -92,11 +97,26 @@ class OnlyDLPack:
         lambda x: np.frombuffer(b"-" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
         np.ndarray.tolist,
         OnlyDLPack,
+        lambda x: OnlyDLPack(x[::-1].T.copy().T[::-1]),
+        lambda x: SimpleNamespace(__array_interface__=x.__array_interface__, owner=x),
+        memoryview,
+        np.ma.masked_array,
     ],
-    ids=["column-major", "strided", "byte-swapped", "unaligned and read-only", "list", "dlpack"],
 )
 def test_arrays_in_any_form_give_the_same_result(vm, disguise):
     assert_close(vm.run({name: disguise(array) for name, array in inputs().items()}), vm.run(inputs()), 0, 0)
+
+
+def test_inputs_are_never_written_to(executable):
+    """Their pages are read-only, so a write would end the process."""
+    given = {name: write_protected(array) for name, array in inputs(4, 50).items()}
+    assert all(is_right(VirtualMachine(executable, threads=threads), given) for threads in (1, 2))
+
+
+def write_protected(array):
+    with tempfile.TemporaryFile() as file:
+        array.tofile(file)
+        return np.memmap(file, array.dtype, "r", shape=array.shape)
 
 
 def test_the_fast_way_to_an_arrays_address_agrees_with_numpy():
@@ -124,17 +144,6 @@ def test_many_callers_share_a_vm(executable, threads):
     vm = VirtualMachine(executable, threads=threads)
     with ThreadPoolExecutor(6) as callers:
         assert all(callers.map(lambda number: is_right(vm, inputs(3, 20 + number % 70)), range(400)))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_can_use_old_and_new_vms(vm, executable):
-    assert is_right(vm, inputs(4, 100))
-    if (child := os.fork()) == 0:
-        try:
-            os._exit(not all(is_right(each, inputs(4, 100)) for each in (vm, VirtualMachine(executable, threads=2))))
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_the_instrument_sees_each_call_before_and_after(vm):

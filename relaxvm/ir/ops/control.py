@@ -16,6 +16,8 @@ from relaxvm.ir.ops.movement import reshape
 from relaxvm.ir.primitive import Kind, Primitive, Typing
 from relaxvm.ir.types import ClosureType, Container, Signature, TensorType, TupleType, Type, symbols_in
 
+_MOST_SIZES = 1 << 16
+
 
 def bare(values: Sequence[Value]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
@@ -133,6 +135,8 @@ def get_item(container: Value, position: int) -> Value:
 def _bind_elements(typing: Typing, x: TensorType, *, signed: bool) -> list[Type]:
     if x.dtype not in dtypes.INTEGERS or not isinstance(x.size, int):
         raise Error(f"sizes must come as a fixed number of integers, not as {x}")
+    if x.size > _MOST_SIZES:
+        raise Error(f"{x} is too long for a list of sizes, which may have {_MOST_SIZES}")
     for _ in range(x.size):
         typing.fresh("size", signed=signed)
     return []

@@ -1,0 +1,134 @@
+"""The VM under load, and the compiler on long models. Run nothing else meanwhile."""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import relaxvm
+from benchmarks import chains, models
+from benchmarks.engines import peak_megabytes
+from benchmarks.tables import print_heading, print_row
+from relaxvm import limits
+
+SPAWNING = multiprocessing.get_context("spawn")
+ROUNDS, SECONDS = 4, 2
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, SPAWNING) as pool:
+        return pool.submit(function, *args).result()
+
+
+def growth_over_calls(executable, calls):
+    """Megabytes held after each tenth of the calls, which take 1,000 shapes in a seeded order."""
+    main = relaxvm.VirtualMachine(executable)["main"]
+    rows, held = np.ones((1000, chains.WIDTH), np.float32), []
+    for batches in np.random.default_rng(0).integers(1, 1001, (10, calls // 10)):
+        for batch in batches:
+            main(rows[:batch])
+        held.append(resident_megabytes())
+    return held
+
+
+def growth_over_loads(path, loads):
+    held = []
+    for _ in range(10):
+        for _ in range(loads // 10):
+            relaxvm.VirtualMachine(relaxvm.load(path))["main"](np.ones((2, chains.WIDTH), np.float32))
+        held.append(resident_megabytes())
+    return held
+
+
+def memory():
+    executable = relaxvm.compile(chains.chain("layers", 8))
+    print_heading("Work", "After a tenth (MB)", "After half", "At the end")
+    with tempfile.TemporaryDirectory() as folder:
+        executable.save(path := Path(folder, "model.rvm"))
+        for label, *work in [
+            ("100,000 calls, of 1,000 shapes", growth_over_calls, executable, 100_000),
+            ("1,000 loads and unloads", growth_over_loads, path, 1000),
+        ]:
+            held = in_new_process(*work)
+            print_row(label, *(f"{held[tenth]:.1f}" for tenth in (0, 4, 9)))
+
+
+def _compile_cost(kind, length):
+    relaxvm.compile(chains.chain(kind, 8))
+    before, model = peak_megabytes(), chains.chain(kind, length)
+    start = time.perf_counter()
+    relaxvm.compile(model)
+    return time.perf_counter() - start, peak_megabytes() - before
+
+
+def _run_cost(executable, batch):
+    vm, before = relaxvm.VirtualMachine(executable), resident_megabytes()
+    inputs = models.inputs_for(executable.inputs, batch, 128)
+    return vm.time_evaluator("main", repeat=20)(*inputs.values()).median, resident_megabytes() - before
+
+
+def _print_growth(label, small, large):
+    pairs = zip(np.min(small, axis=0), np.min(large, axis=0), strict=True)
+    print_row(label, *(cell for a, b in pairs for cell in (f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}x")))
+
+
+def growth():
+    print_heading("Compiling a chain", "2,000 nodes (s)", "20,000", "Growth", "2,000 nodes (MB)", "20,000", "Growth")
+    for kind in chains.KINDS:
+        _print_growth(kind, *([in_new_process(_compile_cost, kind, n) for _ in range(2)] for n in (2000, 20000)))
+    print_heading("Running", "Batch 1 (s)", "Batch 10", "Growth", "Batch 1 (MB)", "Batch 10", "Growth")
+    for name in ("resnet18", "mobilenetv2", "minilm"):
+        executable = relaxvm.compile(models.MODELS[name]())
+        _print_growth(name, *([in_new_process(_run_cost, executable, n) for _ in range(2)] for n in (1, 10)))
+
+
+def _keep_busy(executable, threads, barrier, rates):
+    vm, inputs = relaxvm.VirtualMachine(executable, threads=threads), models.inputs_for(executable.inputs, 1, 128)
+    vm.run(inputs)
+    barrier.wait()
+    calls, start = 0, time.perf_counter()
+    while time.perf_counter() - start < SECONDS:
+        vm.run(inputs)
+        calls += 1
+    rates.put(calls / (time.perf_counter() - start))
+
+
+def _throughput(executable, count, threads):
+    barrier, rates = SPAWNING.Barrier(count), SPAWNING.Queue()
+    processes = [SPAWNING.Process(target=_keep_busy, args=(executable, threads, barrier, rates)) for _ in range(count)]
+    for process in processes:
+        process.start()
+    total = sum(rates.get(timeout=120) for _ in processes)
+    for process in processes:
+        process.join()
+    return total
+
+
+def crowding():
+    cores = limits.usable_cores()
+    crowds = [(cores, 1), (2 * cores, 1), (2 * cores, cores)]
+    print_heading("Calls/s in all", *(f"{count} processes of {threads} threads" for count, threads in crowds))
+    for name in ("resnet18", "mobilenetv2", "minilm"):
+        executable = relaxvm.compile(models.MODELS[name]())
+        base, *rest = np.max([[_throughput(executable, *crowd) for crowd in crowds] for _ in range(ROUNDS)], axis=0)
+        print_row(name, f"{base:.1f}", *(f"{rate:.1f} ({rate / base:.2f}x)" for rate in rest))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (crowding, memory, growth)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.load", description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        parts[name]()
