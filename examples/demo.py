@@ -3,12 +3,10 @@
 import sys
 import time
 
-import onnxruntime
-
 import relaxvm
 from benchmarks import models
 from benchmarks.compare import compare, pair
-from benchmarks.engines import relative_error
+from benchmarks.engines import ENGINES, relative_error
 
 model = models.MODELS["resnet18"]()
 saved = model.with_suffix(".rvm")
@@ -24,7 +22,7 @@ vm = relaxvm.VirtualMachine(relaxvm.load(saved))
 report = vm.profile("main", inputs["data"])
 print(report)
 
-(expected,) = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, inputs)
+(expected,) = ENGINES["onnxruntime"](model, inputs, 1)(inputs)
 error = relative_error(logits, expected)
 print(f"\nRelative error against ONNX Runtime: {error:.1e}", flush=True)
 if not error < 1e-4:

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import relaxvm
@@ -17,9 +16,12 @@ from relaxvm import ir, pipeline
 from relaxvm.codegen.choice import Choice
 from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.templates import loops
+from relaxvm.contrib_byoc.onnxruntime import runtime
 from relaxvm.vm import platform
 from tests import doubles
 from tests.doubles.memory import fenced_bytes
+
+onnxruntime = runtime.library()
 
 NAIVE = Choice("naive", loops.naive)
 ON_A_GPU = bool(os.environ.get("RELAXVM_TEST_GPU"))

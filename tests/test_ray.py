@@ -117,9 +117,7 @@ def test_a_killed_worker_loses_no_tuning_record(ray, tmp_path):
 
     with pytest.raises(Enough) as ended:
         workers = relaxvm.ray.Workers(per_node=2)
-        relaxvm.tune(
-            MODEL, database=path, budget=600, shapes={"x": (40, 24)}, threads=1, workers=workers, progress=progress
-        )
+        relaxvm.tune(MODEL, database=path, budget=600, threads=1, workers=workers, progress=progress)
     records, (summary,) = database.read(path), ended.value.args
     assert len(killed) == 2 and all(map(path.read_text().startswith, texts))
     assert {record.outcome for record in records} <= {"default", "measured", "won", "lost"}

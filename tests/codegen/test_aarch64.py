@@ -86,8 +86,8 @@ def test_a_cnn_and_a_transformer_layer_are_right_and_use_neon(tmp_path):
         assert len(products) >= 4
         assert all(re.search(r"fmla\s+v\d+\.4s", path.read_text()) for path in products)
     for seed in range(6):
-        graph = RandomGraph(seed)
-        builds[f"random{seed}"] = relaxvm.compile(graph.model(), ARM), graph.model(), *graph.inputs(0)
+        model = (graph := RandomGraph(seed)).model()
+        builds[f"random{seed}"] = relaxvm.compile(model, ARM), model, *graph.inputs(0)
     model, x = integer_product()
     builds["dots"] = relaxvm.compile(model, f"{ARM} -mattr=+dotprod"), model, x
     assert emulate(tmp_path, "max", builds) == {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from relaxvm.vm.device import Device
 
 
 def library() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or using relaxvm would send reports to Microsoft
     try:
         import onnxruntime
     except ImportError as error:
