@@ -17,7 +17,7 @@ from benchmarks.tables import print_heading, print_row
 from relaxvm.contrib_byoc.dnnl import binding as dnnl
 
 TOLERANCE = 1e-4
-LOOSER = {"piper": 10}  # its waveform magnifies rounding in the phase
+LOOSER = {"piper": 10}  # its error is usually just under the tolerance
 OFFLOADED = "With oneDNN"
 ONE_OPERATOR = '<ir_version: 8, opset_import: ["" : 17]> one (float[1, 16] x) => (float[1, 16] y) { y = Relu(x) }'
 

@@ -12,7 +12,7 @@ import relaxvm
 MODEL = Path("build", "models", "distilgpt2-dynamo.onnx")
 END_OF_TEXT, NEW_TOKENS = 50256, 40
 
-tokenizer = Tokenizer.from_file(hf_hub_download("distilbert/distilgpt2", "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download("distilbert/distilgpt2", "tokenizer.json")).compile()
 prompt = " ".join(sys.argv[1:]) or "The tide came in"
 executable = relaxvm.compile(MODEL)
 step = relaxvm.VirtualMachine(executable)["main"]

@@ -11,6 +11,13 @@ from benchmarks.engines import relative_error
 from tests.support import in_a_new_process, kernel_calls, kernel_names, onnx_runtime, onnx_session, saved_and_loaded
 
 
+def downloaded(fetch):
+    try:
+        return fetch()
+    except models.Offline as error:
+        pytest.skip(str(error))
+
+
 @pytest.mark.parametrize(
     ("make", "calls"),
     [(models.stem, 1), (lambda: models.resnet(18), 23), (lambda: models.resnet(50), 56), (models.mobilenet_v2, 37)],
@@ -32,10 +39,7 @@ def test_an_image_network_serves_any_batch(make, calls, tmp_path):
 
 
 def test_minilm_serves_any_batch_and_length(tmp_path):
-    try:
-        model = models.MODELS["minilm"]()
-    except models.Offline as error:
-        pytest.skip(str(error))
+    model = downloaded(models.MODELS["minilm"])
     vm = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2)
     for batch, length in [(1, 1), (2, 7), (3, 33), (1, 128), (1, 512)]:
         inputs = models.tokens(batch, length)
@@ -48,10 +52,7 @@ def test_minilm_serves_any_batch_and_length(tmp_path):
 
 
 def test_eight_threads_share_one_minilm():
-    try:
-        model = models.MODELS["minilm"]()
-    except models.Offline as error:
-        pytest.skip(str(error))
+    model = downloaded(models.MODELS["minilm"])
     vm, oracle = relaxvm.VirtualMachine(relaxvm.compile(model), threads=2), onnx_session(model)
     requests = [models.tokens(1 + number % 3, 1 + 2 * number) for number in range(32)]
     with ThreadPoolExecutor(8) as callers:
@@ -61,10 +62,7 @@ def test_eight_threads_share_one_minilm():
 
 
 def test_quantized_minilm_is_as_near_to_float_as_in_onnx_runtime(tmp_path):
-    try:
-        exact, quantized = models.MODELS["minilm"](), models.quantized_minilm()
-    except models.Offline as error:
-        pytest.skip(str(error))
+    exact, quantized = map(downloaded, (models.MODELS["minilm"], models.quantized_minilm))
     vm = relaxvm.VirtualMachine(saved_and_loaded(quantized, tmp_path), threads=2)
     for batch, length in [(1, 9), (3, 40)]:
         inputs = models.tokens(batch, length)
@@ -74,10 +72,7 @@ def test_quantized_minilm_is_as_near_to_float_as_in_onnx_runtime(tmp_path):
 
 @pytest.mark.slow
 def test_piper_speaks_for_as_long_as_its_input_says(tmp_path):
-    try:
-        model = models.MODELS["piper"]()
-    except models.Offline as error:
-        pytest.skip(str(error))
+    model = downloaded(models.MODELS["piper"])
     vm = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2)
     for inputs in map(models.phonemes, (1, 5, 40)):
         assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-3

@@ -1,5 +1,6 @@
 """The `relaxvm` command. Results go to stdout; progress and errors go to stderr."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -44,6 +45,8 @@ def _show_warning(message: Warning | str, *where: object, **how: object) -> None
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may be beyond the locale
     try:
         app(prog_name="relaxvm")
     except relaxvm.Error as error:

@@ -38,7 +38,7 @@ def profile(
 ) -> None:
     """Time each call that a model makes. MODEL may also be a profile saved as .json, to show it in another format."""
     options.check_not_overwriting(output, model, inputs, tuning)
-    if model.suffix == ".json":
+    if model.suffix.lower() == ".json":
         given = {
             "target": target,
             "offload": offload,

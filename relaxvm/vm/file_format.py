@@ -42,7 +42,7 @@ def from_image(image: np.ndarray) -> Executable:
 
 def is_executable(path: files.PathLike) -> bool:
     with files.reading(path) as file:
-        return os.fspath(path).endswith(".rvm") or file.read(len(MAGIC)) == MAGIC
+        return os.fspath(path).lower().endswith(".rvm") or file.read(len(MAGIC)) == MAGIC
 
 
 def load(path: str | os.PathLike[str]) -> Executable:

@@ -86,3 +86,11 @@ def test_an_error_is_one_line_and_status_2(folder, arguments, message):
     assert line.startswith("error: ")
     assert message in line
     assert not result.stdout
+
+
+def test_a_profile_from_windows_is_shown_in_any_locale(folder, monkeypatch):
+    text = json.dumps({"calls": [{"Name": {"string": "modèle"}}]}, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    for encoding in ("utf-8-sig", "utf-16"):
+        (folder / "SAVED.JSON").write_bytes(text.encode(encoding))
+        assert relaxvm(folder, "profile SAVED.JSON --format csv").stdout == "Name\nmod\\xe8le\n"

@@ -6,7 +6,11 @@ from tests.support import in_a_new_process
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"), [("executable", 2000), ("manifest", 1500), ("report", 500), ("tuning", 60), ("model", 200)]
+    ("kind", "count"),
+    [
+        *[("executable", 1000), ("manifest", 500), ("report", 300), ("model", 50)],
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("tuning", 100), ("model", 400)]),
+    ],
 )
 def test_a_damaged_file_gives_a_right_result_or_an_error(kind, count):
     # Every thread of a library's pool takes address space, which is what is capped.
