@@ -47,3 +47,7 @@ def __getattr__(name: str) -> object:
     if name in ("ir", "byoc", "ray"):
         return _import_module(f"relaxvm.{name}")
     raise AttributeError(f"module 'relaxvm' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,7 @@
 """The errors raised on purpose, and the words they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -24,6 +25,14 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return f"node '{self.name}' ({self.op_type})"
+
+
+@contextmanager
+def refusing_deep_recursion() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise Error("the model nests more deeply than Python's recursion limit allows") from None
 
 
 def format_shape(shape: Iterable[object]) -> str:

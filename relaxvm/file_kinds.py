@@ -21,6 +21,7 @@ _KINDS = {
     rb"\x89HDF\r\n": "an HDF5 file, as Keras writes; export the model with model.export(path, format='onnx')",
     rb".{4}TFL3": "a TensorFlow Lite model; convert it to ONNX with tf2onnx",
     rb".{4}ORTM": "in ONNX Runtime's own format; use the .onnx file that it was made from",
+    rb"\x89RVM\r\n\x1a\n": "a relaxvm executable; open it with relaxvm.load",
     rb"GGUF": "a GGUF file; use an ONNX export of the model",
     rb'.{4}\0{4}\{\s*"': "a safetensors file, which has weights but no graph; use an ONNX export of the model",
     rb"\s*<\s*ir_version": "in ONNX's text syntax; read it with onnx.parser.parse_model",

@@ -23,7 +23,7 @@ from relaxvm.codegen.target import CudaTarget, Target, parse_target
 from relaxvm.codegen.templates import choose_packing
 from relaxvm.codegen.templates.bands import stages_to_chain
 from relaxvm.codegen.tuning import Tuning
-from relaxvm.errors import Error
+from relaxvm.errors import Error, refusing_deep_recursion
 from relaxvm.ir import Function, Module, aliases, verify
 from relaxvm.ir.graph import Region
 from relaxvm.ir.ops import DEQUANTIZE
@@ -133,6 +133,7 @@ def tuning_threads(target: Target | CudaTarget, threads: int | None) -> int:
     return 1 if isinstance(target, CudaTarget) else count
 
 
+@refusing_deep_recursion()
 def compile(
     model: Any,
     target: str | Sequence[str] = "llvm",

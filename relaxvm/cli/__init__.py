@@ -1,6 +1,7 @@
 """The `relaxvm` command. Results go to stdout; progress and errors go to stderr."""
 
 import io
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -52,3 +53,6 @@ def main() -> None:
     except relaxvm.Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except OSError as error:  # files are reported where they are opened, which leaves a stdout that is full
+        print(f"error: cannot write the results: {error}", file=sys.stderr, flush=True)
+        os._exit(2)  # or Python would try it again as it ends

@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from relaxvm import Error
 from relaxvm.cli import options
-from relaxvm.vm.file_format import is_executable
 
 
 def compile(
@@ -29,9 +27,8 @@ def compile(
     ] = None,
 ) -> None:
     """Compile a model to an executable file."""
-    if is_executable(model):
-        raise Error(f"'{model}' is already compiled; give an ONNX model")
-    options.check_not_overwriting(output, model, tuning)
+    options.require_onnx(model)
+    options.check_output(output, model, tuning)
     start = time.perf_counter()
     settings = {"threads": threads, "winograd": winograd, "dump": dump}
     options.open_model(model, options.parse_shapes(shape), target, offload, dtype, config, tuning, **settings).save(

@@ -32,7 +32,7 @@ def diff(
         given = given_or_seeded(new, inputs, options.parse_shapes(shape))
     found = relaxvm.diff(old, new, threshold=threshold, inputs=given, rounds=rounds, threads=threads)
     if html:
-        options.check_not_overwriting(html, before, after)
+        options.check_output(html, before, after)
         files.write_text(html, found.html())
     print(found.json() if as_json else found.table(differences=show))
     raise typer.Exit(int(bool(found.regressions)))

@@ -26,7 +26,7 @@ class _Check(NamedTuple):
 
 
 def doctor() -> None:
-    """Show what this machine can do, and test each device and library that it has."""
+    """Test each device and library on this machine."""
     print(
         f"relaxvm {relaxvm.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )

@@ -36,7 +36,10 @@ Shapes = Annotated[
     typer.Option("--shape", metavar="NAME=1,3,224,224", help="An input's shape. Repeat it for several inputs."),
 ]
 Threads = Annotated[int | None, typer.Option(help="By default, as many as the process may use.")]
-Inputs = Annotated[Path | None, typer.Option(metavar="FILE", help="An .npz file with an array for each input.")]
+Inputs = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="An .npz file with an array for each input, or an .npy file for the only one."),
+]
 
 PinnedShapes = dict[str, list[int | str]]
 
@@ -71,7 +74,10 @@ def parse_configs(texts: list[str]) -> dict[str, dict[str, int | str]]:
     return configs
 
 
-def check_not_overwriting(output: Path | None, *sources: Path | None) -> None:
+def check_output(output: Path | None, *sources: Path | None) -> None:
+    """Before the work, which may be long."""
+    if output and not output.parent.is_dir():
+        raise Error(f"cannot write '{output}': there is no folder '{output.parent}'")
     for source in sources if output and output.exists() else ():
         if output and source and source.exists() and output.samefile(source):
             raise Error(f"the output '{output}' would overwrite the model or its inputs")
@@ -101,6 +107,11 @@ def open_model(
     if tuning:
         print(f"tuned {executable._tuned_count()} of {len(executable._kernels)} kernels", file=sys.stderr)
     return executable
+
+
+def require_onnx(model: Path) -> None:
+    if is_executable(model):
+        raise Error(f"'{model}' is already compiled; give an ONNX model")
 
 
 def refuse_options(model: Path, what_it_is: str, **options: object) -> None:

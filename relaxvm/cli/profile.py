@@ -37,7 +37,7 @@ def profile(
     threads: options.Threads = None,
 ) -> None:
     """Time each call that a model makes. MODEL may also be a profile saved as .json, to show it in another format."""
-    options.check_not_overwriting(output, model, inputs, tuning)
+    options.check_output(output, model, inputs, tuning)
     if model.suffix.lower() == ".json":
         given = {
             "target": target,

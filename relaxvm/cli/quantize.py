@@ -11,7 +11,6 @@ import relaxvm
 from relaxvm import Error, files
 from relaxvm.cli import options
 from relaxvm.cli.arrays import read_arrays
-from relaxvm.vm.file_format import is_executable
 
 _QUIET_SECONDS = 2  # between lines of progress, when stderr is a log
 _DATA = "An .npz file with an array for each input, or a folder of them. Repeat it for several."
@@ -30,10 +29,9 @@ def quantize(
     threads: options.Threads = None,
 ) -> None:
     """Quantize a model to 8 bits, and report its accuracy. The exit status is 1 if its outputs have collapsed."""
-    if is_executable(model):
-        raise Error(f"'{model}' is already compiled; give an ONNX model")
+    options.require_onnx(model)
     paths = _files(calibration), _files(evaluate or calibration)
-    options.check_not_overwriting(output, model, *paths[0], *paths[1])
+    options.check_output(output, model, *paths[0], *paths[1])
     common: dict[str, Any] = {"threads": threads, "progress": _progress()}
     choices: dict[str, Any] = {"keep_float": keep_float or (), "keep_sensitive": keep_sensitive}
     choices |= {"method": method} if method else {}

@@ -6,7 +6,7 @@ import typer
 
 from relaxvm import VirtualMachine, files
 from relaxvm.cli import options
-from relaxvm.cli.arrays import read_arrays
+from relaxvm.cli.arrays import by_name, read_arrays
 from relaxvm.errors import format_shape
 from relaxvm.vm import arguments
 
@@ -27,13 +27,13 @@ def run(
     cuda_graph: options.CudaGraph = False,
 ) -> None:
     """Run a model, and save or print its outputs."""
-    options.check_not_overwriting(output, model, inputs, tuning)
+    options.check_output(output, model, inputs, tuning)
     arrays = read_arrays(inputs) if inputs else {}
     executable = options.open_model(
         model, options.parse_shapes(shape), target, offload, dtype, config, tuning, threads=threads
     )
     arguments.require_tensors(executable.inputs + executable.outputs)
-    results = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph).run(arrays)
+    results = VirtualMachine(executable, threads=threads, cuda_graph=cuda_graph).run(by_name(executable, arrays))
     named = {spec.name: result for spec, result in zip(executable.outputs, results, strict=True)}
     if output:
         with files.writing_arrays(output) as add:

@@ -8,9 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import relaxvm
-from relaxvm import Error
 from relaxvm.cli import options
-from relaxvm.vm.file_format import is_executable
 
 _QUIET_SECONDS = 30  # between tables, when stderr is a log
 _INTERRUPTED = 130
@@ -30,9 +28,8 @@ def tune(
         str | None, typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster's nodes; 'auto' finds it.")
     ] = None,
 ) -> None:
-    """Search for faster configs of a model's kernels, on this machine or on a Ray cluster."""
-    if is_executable(model):
-        raise Error(f"'{model}' is already compiled; give an ONNX model")
+    """Search for faster configs of a model's kernels."""
+    options.require_onnx(model)
     settings: dict[str, Any] = {"offload": options.parse_offload(offload), "dtype": dtype, "winograd": winograd}
     settings |= {"shapes": options.parse_shapes(shape), "threads": threads, "database": database, "budget": budget}
     if ray:

@@ -28,7 +28,7 @@ def verify(
     """Find the first call whose result differs from ONNX Runtime's. The exit status is 1 if there is one."""
     if reference is None and is_executable(model):
         raise Error(f"'{model}' is an executable, so give the ONNX model that it should agree with as --reference")
-    options.check_not_overwriting(dump, model, reference, inputs, tuning)
+    options.check_output(dump, model, reference, inputs, tuning)
     shapes = options.parse_shapes(shape)
     executable = options.open_model(model, shapes, target, offload, dtype, config, tuning, threads=threads)
     given = given_or_seeded(executable, inputs, shapes)

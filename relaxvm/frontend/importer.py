@@ -155,7 +155,7 @@ class _Importer:
         self._nodes(graph.node, scope)
         for name, value in scope.maps[0].items() if graph is self.main else ():
             if isinstance(value, Value):
-                aliases.add(value, [Alias(name)])
+                aliases.add(value, [Alias(str(name))])
         return [_find(scope, output.name) for output in graph.output]
 
     def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:

@@ -42,6 +42,9 @@ def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
         raise Error(f"cannot compile a {type(model).__name__}; give a path, bytes, an onnx.ModelProto or an ir.Module")
     if not model.graph.output or not model.opset_import:
         raise Error(f"{name} is not a whole ONNX model: it has no {'opset' if model.graph.output else 'outputs'}")
+    for info in (*model.graph.input, *model.graph.output):
+        if isinstance(info.name, bytes):  # as protobuf gives a string that it cannot decode
+            raise Error(f"{name} is damaged: the name {info.name!r} is not UTF-8")
     try:
         _check_extent(model)
     except Error as error:

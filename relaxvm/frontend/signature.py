@@ -74,7 +74,7 @@ def _declared_sizes(info: onnx.ValueInfoProto, given: Sequence[Any] | None) -> S
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param
+        else str(dim.dim_param)
         if dim.dim_param not in ("", "?", "None", "-1")
         else f"{info.name}_{axis}"
         for axis, dim in enumerate(info.type.tensor_type.shape.dim)

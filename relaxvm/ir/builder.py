@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from relaxvm import dtypes, limits
-from relaxvm.errors import Error, Source, format_shape
+from relaxvm.errors import Error, Source, format_shape, refusing_deep_recursion
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol, Symbolic
 from relaxvm.ir.graph import Function, Node, Region, Value, merge_sources
@@ -244,6 +244,7 @@ def trace_region(body: Callable[..., Any], params: Sequence[Value] = (), defines
     return Region(list(params), nodes, results, tuple(defines))
 
 
+@refusing_deep_recursion()
 def trace_function(
     name: str,
     inputs: Mapping[str, tuple[Any, Sequence[int | str]] | Container],

@@ -136,6 +136,8 @@ class Interpreter:
             return function(self, *args) if takes_machine else function(*args)
         except Error as error:
             raise _blamed(call, error) from None
+        except RecursionError:
+            raise Error("the functions call each other more deeply than Python's recursion limit allows") from None
 
 
 def _blamed(call: Call, error: Error) -> Error:

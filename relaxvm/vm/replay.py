@@ -37,7 +37,10 @@ def is_replayable(executable: Executable, name: str) -> bool:
     # Without builtins that read data, every jump depends on shapes alone.
     function = executable._function(name)
     has_containers = any(spec.is_container for spec in function.inputs + function.outputs)
-    return not has_containers and all(map(allows, function.calls()))
+    try:
+        return not has_containers and all(map(allows, function.calls()))
+    except RecursionError:
+        return False  # the interpreter will say so
 
 
 class TooLong(Exception):

@@ -44,6 +44,13 @@ def test_run(folder, model):
     assert_close([np.load(folder / f"{model}.npz")["file"]], [np.maximum(normal(3, 4) @ W, 0)])
 
 
+def test_a_models_only_input_needs_no_name(folder):
+    np.save(folder / "x.npy", normal(5, 4))
+    np.savez(folder / "unnamed.npz", normal(5, 4))
+    for name in ("x.npy", "unnamed.npz"):
+        assert relaxvm(folder, f"run model.rvm --inputs {name} -o y.npz").stdout == "file: float32[5, 4]\n"
+
+
 def test_profile(folder):
     assert "float32[7, 4]" in relaxvm(folder, "profile model.rvm --shape x=7,4").stdout
     assert relaxvm(folder, "profile model.rvm --format csv").stdout.startswith("Argument Shapes,Count,")

@@ -49,6 +49,16 @@ def test_another_kind_of_file_is_named(kind, tmp_path):
             opens(path)
 
 
+def test_names_that_are_not_utf8(tmp_path):
+    text = "(float[ROWS, 4] FROM) => (ONTO) { HALF = MatMul(FROM, w)  ONTO = Softmax(HALF) }"
+    data = onnx_model(text, w=W).SerializeToString()
+    relaxvm.compile(data.replace(b"HALF", b"\xe9t\xe9s").replace(b"ROWS", b"\xe0bas")).save(tmp_path / "model.rvm")
+    assert run(relaxvm.load(tmp_path / "model.rvm"), normal(3, 4))[0].sum() == pytest.approx(3)
+    for name in (b"FROM", b"ONTO"):
+        with pytest.raises(Error, match="is not UTF-8"):
+            relaxvm.compile(data.replace(name, b"\xe9t\xe9s"))
+
+
 def test_a_folder_is_named(tmp_path):
     with pytest.raises(Error, match="Is a directory"):
         relaxvm.compile(tmp_path)

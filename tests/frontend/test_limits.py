@@ -6,8 +6,8 @@ from onnx import helper
 
 import relaxvm
 from benchmarks.chains import KINDS, WIDTH, chain
-from relaxvm import Error, limits
-from tests.support import checked, normal, onnx_model, run
+from relaxvm import Error, ir, limits
+from tests.support import checked, module_of, normal, onnx_model, run
 
 
 def nested(depth, operator):
@@ -62,6 +62,26 @@ def test_functions_that_would_never_finish_inlining():
         relaxvm.compile(calling([1], [0]))
     with pytest.raises(Error, match=f"more than {limits.MAX_NODES} nodes"):
         relaxvm.compile(calling([], *([number] * 10 for number in range(12))))
+
+
+def test_the_builder_may_nest_as_deeply_as_python_can():
+    def branches(x, depth):
+        return ir.if_else(x > 0, lambda: branches(x, depth - 1), lambda: x) if depth else x
+
+    with pytest.raises(Error, match="recursion limit"):
+        module_of(lambda x: branches(x, 500), ("float32", []))
+    module, callee = ir.Module(), None
+    for number in reversed(range(600)):
+
+        def body(x, callee=callee):
+            return ir.call(callee, x) if callee else -x
+
+        body.__name__ = f"f{number}"
+        callee = module.function(x=("float32", []))(body)
+    vm = relaxvm.VirtualMachine(relaxvm.compile(module))
+    with pytest.raises(Error, match="recursion limit"):
+        vm["f0"](1)
+    assert vm["f550"](1) == -1
 
 
 def test_rank_works_up_to_its_limit():

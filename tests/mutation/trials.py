@@ -7,6 +7,7 @@ import faulthandler
 import functools
 import json
 import multiprocessing
+import pickle
 import random
 import resource
 import sys
@@ -100,7 +101,8 @@ def model(draw, path):
 
 
 def check_model(original, damaged, args):
-    built = relaxvm.compile(damaged)
+    built = pickle.loads(pickle.dumps(relaxvm.compile(damaged)))
+    look_into(built)
     expected = _oracle(damaged, args)
     if expected is not None or b"Loop" not in damaged:  # it may be a valid loop that has no end
         results = relaxvm.VirtualMachine(built)["main"](*args)
