@@ -6,7 +6,7 @@ import pytest
 
 from relaxvm.ir import dims
 from relaxvm.ir.axes import slice_range
-from relaxvm.ir.dims import Symbol
+from relaxvm.ir.dims import Symbol, proofs
 
 n, m = Symbol("n"), Symbol("m")
 
@@ -144,8 +144,10 @@ def test_a_proof_gives_up_after_a_bounded_number_of_steps(monkeypatch):
     """The claim holds at every sample point, and has 60**3 ways of replacing three atoms."""
     sizes = [Symbol("size") for _ in range(60)]
     smaller, larger = sum(size // 2 for size in sizes), sum(sizes)
-    steps, lower_bounds = itertools.count(), dims._lower_bounds
-    monkeypatch.setattr(dims, "_lower_bounds", lambda dim: (b for b, _ in zip(lower_bounds(dim), steps, strict=False)))
+    steps, lower_bounds = itertools.count(), proofs._lower_bounds
+    monkeypatch.setattr(
+        proofs, "_lower_bounds", lambda dim: (b for b, _ in zip(lower_bounds(dim), steps, strict=False))
+    )
     assert not dims.at_most(smaller, larger) and 0 < next(steps) < 100
     assert dims.at_most(sum(size // 2 for size in sizes[:3]), sum(sizes[:3]))
 
