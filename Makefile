@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow test-exported exports decoders lint benchmark install-check dev-libraries arm-python gpu-check gpu-test gpu-sanitize gpu-benchmark clean
+.PHONY: demo test test-slow test-pytorch test-exported exports decoders lint benchmark install-check dev-libraries arm-python gpu-check gpu-test gpu-sanitize gpu-benchmark clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
@@ -16,16 +16,22 @@ test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -rfEs -m slow
 
 test-exported: $(READY) exports decoders
-	$(BIN)/python -m pytest -q -rfEs -m exported --ignore tests/vm/test_pytorch.py
-	build/pytorch/bin/python -m pip install --quiet --editable . pytest onnxruntime
-	build/pytorch/bin/python -m pytest -q -rfEs -m exported tests/vm/test_pytorch.py
+	$(BIN)/python -m pytest -q -rfEs -m exported
+
+test-pytorch: build/pytorch/.ready
+	build/pytorch/bin/python -m pytest -q -n 2 --dist worksteal -rfEs tests/pytorch
+
+# PyTorch pins NVIDIA's libraries, so it gets an environment of its own.
+build/pytorch/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 --editable '.[pytorch,onnxruntime]' pytest pytest-xdist
+	touch $@
 
 # Writes the transformers and recurrent networks. The frameworks, about 7 GB, get environments of their own.
 exports: build/models/distilgpt2-dynamo.onnx build/models/keras_transformer.onnx
 
-build/models/distilgpt2-dynamo.onnx:
-	$(PYTHON) -m venv build/pytorch
-	build/pytorch/bin/python -m pip install --quiet torch onnx onnxscript transformers
+build/models/distilgpt2-dynamo.onnx: | build/pytorch/.ready
+	build/pytorch/bin/python -m pip install --quiet transformers
 	build/pytorch/bin/python -m benchmarks.export {vit,distilbert,whisper_encoder,lstm,distilgpt2}-{torchscript,dynamo}
 
 build/models/keras_transformer.onnx:
@@ -36,9 +42,8 @@ build/models/keras_transformer.onnx:
 # Writes SmolLM2 in the forms that users have it, and two other decoders.
 decoders: build/models/whisper_decoder-pytorch/model.onnx
 
-build/models/whisper_decoder-pytorch/model.onnx:
-	$(PYTHON) -m venv build/pytorch
-	build/pytorch/bin/python -m pip install --quiet torch onnx onnxscript transformers onnxruntime-genai
+build/models/whisper_decoder-pytorch/model.onnx: | build/pytorch/.ready
+	build/pytorch/bin/python -m pip install --quiet transformers onnxruntime-genai
 	build/pytorch/bin/python -m benchmarks.export_decoders
 
 lint: $(READY)

@@ -9,6 +9,8 @@ from relaxvm.vm.machine import VirtualMachine
 from relaxvm.vm.profiling.report import Report
 
 if _TYPE_CHECKING:
+    from relaxvm.contrib_byoc.packed.runtime import register_function
+    from relaxvm.frontend.user_operators import onnx_op
     from relaxvm.pipeline import compile
     from relaxvm.quantizer.accuracy import accuracy
     from relaxvm.quantizer.quantize import quantize
@@ -30,7 +32,9 @@ __all__ = [
     "diff",
     "explain",
     "load",
+    "onnx_op",
     "quantize",
+    "register_function",
     "tune",
     "verify",
 ]
@@ -39,7 +43,9 @@ _LAZY_FUNCTIONS = {
     "compile": "relaxvm.pipeline",
     "diff": "relaxvm.tools.diff.diff",
     "explain": "relaxvm.tools.explain.explain",
+    "onnx_op": "relaxvm.frontend.user_operators",
     "quantize": "relaxvm.quantizer.quantize",
+    "register_function": "relaxvm.contrib_byoc.packed.runtime",
     "tune": "relaxvm.tuner.tune",
     "verify": "relaxvm.tools.verify.verify",
 }
@@ -49,7 +55,7 @@ def __getattr__(name: str) -> object:
     # These are imported on first use, so that running a saved model never pays for them.
     if name in _LAZY_FUNCTIONS:
         return getattr(_import_module(_LAZY_FUNCTIONS[name]), name)
-    if name in ("ir", "byoc", "onnxruntime", "ray"):
+    if name in ("ir", "byoc", "onnxruntime", "pytorch", "ray"):
         return _import_module(f"relaxvm.{name}")
     raise AttributeError(f"module 'relaxvm' has no attribute '{name}'")
 

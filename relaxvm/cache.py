@@ -23,7 +23,10 @@ _ABANDONED = re.compile(r"\.[0-9a-f]{16}\.partial")  # by a process that was kil
 _ABANDONED_SECONDS = 3600
 
 
-def usual_folder() -> Path:
+def chosen_folder(choice: files.PathLike | bool | None) -> files.PathLike | None:
+    """True stands for the usual one, and False for none."""
+    if choice is not True:
+        return choice or None
     import platformdirs
 
     return Path(os.environ.get("RELAXVM_CACHE") or platformdirs.user_cache_path("relaxvm"))

@@ -13,7 +13,7 @@ _KINDS = {
     _LFS_POINTER: "a Git LFS pointer; fetch the real file with `git lfs pull`",
     rb"(?i)\s*<(!doctype html|html)": "a web page; download the raw file instead",
     rb"PK\x03\x04.{26}[^\0]*(\.pkl|\.format_version|/data/|/models/)": (
-        "a PyTorch file; export the model with torch.onnx.export"
+        "a PyTorch file; export the model with torch.onnx.export, or with torch.export.save to a .pt2 file"
     ),
     rb"PK\x03\x04.{26}metadata\.json": "a Keras file; export the model with model.export(path, format='onnx')",
     rb"PK\x03\x04.{26}[^\0]*\.npy": "an .npz file of arrays, which goes with --inputs",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from relaxvm.codegen.target import parse_target
 from relaxvm.codegen.tuning.apply import Tuning
 from relaxvm.codegen.tuning.forcing import Configs, default_calls, force_configs
 from relaxvm.errors import Error, refusing_deep_recursion, reporting_out_of_memory
+from relaxvm.frontend.models import identity_of, import_any
 from relaxvm.ir import Function, Module, provenance, verify
 from relaxvm.ir.graph import Region
 from relaxvm.ir.ops import CACHE_ATTENTION
@@ -116,9 +118,8 @@ class Recipe:
             verify(model)
             return model
         from relaxvm.contrib_byoc.onnxruntime.fallback import Fallback  # onnx is slow to import
-        from relaxvm.frontend.onnx import import_model
 
-        return import_model(model, shapes or {}, Fallback if self.has_fallback else None, state, outputs)
+        return import_any(model, shapes or {}, Fallback if self.has_fallback else None, state, outputs)
 
     def graph_passes(self, refusals: list[Refusal], has_state: bool = False) -> list[Pass]:
         quantized_weights = None if self.backends else kept_small  # libraries take floats
@@ -215,7 +216,8 @@ def compile(
     outputs: Sequence[str] | None = None,
     cache: str | os.PathLike[str] | None = None,
 ) -> Executable:
-    """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`) or a `relaxvm.ir.Module`.
+    """Compiles an ONNX model (a path, bytes or an `onnx.ModelProto`), a `torch.export.ExportedProgram` or its `.pt2`
+    file, or a `relaxvm.ir.Module`.
 
     With a list of CPUs as `target`, it holds a variant for each, and a machine runs the best that it can.
     `shapes` pins inputs; dimensions left unpinned stay dynamic. `offload` names backends, in order of priority.
@@ -238,12 +240,14 @@ def compile(
         None if tuning is None else Tuning(tuning, item.target.tuning_description, count, winograd) for item in recipes
     ]
 
+    imported = functools.cache(lambda: recipes[0].module_of(model, shapes, state, outputs))
+
     def build_all() -> Executable:
         if progress:
             progress("import", 0, 1)
         variants = []
         with recipes[0].target.warming_up():
-            module = recipes[0].module_of(model, shapes, state, outputs)
+            module = imported()
             for number, (recipe, tuned) in enumerate(zip(recipes, tunings, strict=True), 1):
                 folder = dump if dump is None or len(recipes) == 1 else Path(dump, f"variant-{number}")
                 attempt = partial(
@@ -259,8 +263,6 @@ def compile(
         return build_all()
     if isinstance(model, Module):
         raise Error("cache= applies to ONNX models; save a module's executable instead")
-    from relaxvm.frontend.onnx.fingerprint import fingerprint  # onnx is slow to import
-
     choices = (
         [recipe.identity for recipe in recipes],
         shapes or None,
@@ -269,7 +271,7 @@ def compile(
         outputs,
         [item and item.identity for item in tunings],
     )
-    return cached(cache, lambda: (fingerprint(model), choices), build_all)
+    return cached(cache, lambda: (identity_of(model, imported), choices), build_all)
 
 
 def _backend_names(offload: Any) -> list[str]:

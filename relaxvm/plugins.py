@@ -1,14 +1,16 @@
-"""Finds a backend's compile-time part or its runtime by name: built in, or through another package's entry points."""
+"""Finds backends, their runtimes and users' operators: built in, or through another package's entry points."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
 from relaxvm.errors import Error
 
-BACKENDS, RUNTIMES = "relaxvm.backends", "relaxvm.runtimes"
+BACKENDS, RUNTIMES, OPERATORS = "relaxvm.backends", "relaxvm.runtimes", "relaxvm.operators"
 BUILT_IN = ("cudnn", "cublas", "dnnl", "onnxruntime")
+PACKED = "packed"  # the runtime that calls users' functions; it is no backend
 
 _MODULE_AND_ATTRIBUTE = {BACKENDS: ("patterns", "BACKEND"), RUNTIMES: ("runtime", "Runtime")}
 
@@ -26,7 +28,7 @@ def version_of(backend: str) -> str:
 
 
 def load(group: str, name: str) -> Any:
-    if name in BUILT_IN:
+    if name in BUILT_IN or (group, name) == (RUNTIMES, PACKED):
         module, attribute = _MODULE_AND_ATTRIBUTE[group]
         return getattr(importlib.import_module(f"relaxvm.contrib_byoc.{name}.{module}"), attribute)
     points = installed(group)
@@ -37,3 +39,15 @@ def load(group: str, name: str) -> Any:
         return points[name].load()
     except Exception as error:  # another package's code may fail in any way
         raise Error(f"cannot load the backend '{name}' from {points[name].value}: {error!r}") from error
+
+
+@functools.cache
+def load_operators() -> list[str]:
+    """Imports the modules that register other packages' operators and functions. Returns why any could not be."""
+    failures = []
+    for point in installed(OPERATORS).values():
+        try:
+            point.load()
+        except Exception as error:  # it matters only to a model that needs that package
+            failures.append(f"the operators of '{point.name}' cannot be loaded from {point.value}: {error!r}")
+    return failures

@@ -22,6 +22,7 @@ C = TypeVar("C", bound=Converter)
 OFFLOAD_ADVICE = "if ONNX Runtime runs the model, offloading to 'onnxruntime' (offload=, --offload) hands it such nodes"
 
 OPERATORS: dict[str, dict[int, Converter | None]] = defaultdict(dict)
+USER_OPERATORS: dict[str, dict[int, Converter | None]] = defaultdict(dict)
 
 
 def onnx_op(name: str, since: int = 1, until: int | None = None) -> Callable[[C], C]:
@@ -37,5 +38,7 @@ def onnx_op(name: str, since: int = 1, until: int | None = None) -> Callable[[C]
 
 
 def find_converter(name: str, opset: int) -> Converter | None:
-    versions = OPERATORS.get(name, {})
-    return versions.get(max((since for since in versions if since <= opset), default=0))
+    def newest(versions: dict[int, Converter | None]) -> Converter | None:
+        return versions.get(max((since for since in versions if since <= opset), default=0))
+
+    return newest(USER_OPERATORS.get(name, {})) or newest(OPERATORS.get(name, {}))

@@ -1,11 +1,13 @@
 """The graph IR. The names below are the public builder; see docs/builder.md."""
 
 from relaxvm.ir.builder import constant
+from relaxvm.ir.formulas import compute, max_over, min_over, sum_over
 from relaxvm.ir.graph import Function, Value
 from relaxvm.ir.module import Module
 from relaxvm.ir.ops import (
     broadcast,
     call,
+    call_packed,
     cast,
     ceil,
     clip,
@@ -60,10 +62,12 @@ __all__ = [
     "Value",
     "broadcast",
     "call",
+    "call_packed",
     "cast",
     "ceil",
     "clip",
     "closure",
+    "compute",
     "concat",
     "constant",
     "conv",
@@ -82,7 +86,9 @@ __all__ = [
     "log",
     "loop",
     "make_tuple",
+    "max_over",
     "maximum",
+    "min_over",
     "minimum",
     "mod",
     "pad",
@@ -102,6 +108,7 @@ __all__ = [
     "softmax",
     "sqrt",
     "squeeze",
+    "sum_over",
     "tanh",
     "transpose",
     "unsqueeze",

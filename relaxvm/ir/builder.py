@@ -33,6 +33,8 @@ class _Scope:
 
 
 _active_scope: ContextVar[_Scope] = ContextVar("scope")
+# While a function of indices is traced, the shape that they span.
+formula_shape: ContextVar[Shape | None] = ContextVar("formula_shape", default=None)
 
 
 def _scope() -> _Scope:

@@ -95,7 +95,10 @@ class Value:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
     __and__, __or__ = _operator("logical_and"), _operator("logical_or")
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("absolute"), _operator("logical_not")
-    __pow__ = _operator("power")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __getitem__ = _operator("power"), _operator("index")
+    __iter__ = None  # or Python would iterate with __getitem__, for ever
 
 
 @dataclass(eq=False, repr=False)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from relaxvm import files, pipeline
-from relaxvm.cache import usual_folder
+from relaxvm.cache import chosen_folder
 from relaxvm.errors import Error
 from relaxvm.frontend.onnx.model_file import read_model
 from relaxvm.onnxruntime import providers as placing
@@ -49,8 +49,7 @@ class InferenceSession:
         self._positions = {output.name: position for position, output in enumerate(self._outputs)}
         self._metadata, self._unranked = metadata_of(model), [info.name for info in inputs if _lacks_rank(info)]
         del model, inputs  # so that the weights are not held twice while compiling
-        folder = usual_folder() if cache is True else cache or None
-        self._compile = partial(pipeline.compile, path_or_bytes, cache=folder)
+        self._compile = partial(pipeline.compile, path_or_bytes, cache=chosen_folder(cache))
         self._lock = threading.Lock()
         self.set_providers(providers, provider_options)
         self._profile = (

@@ -46,11 +46,7 @@ def opsets_of(entries: Sequence[onnx.OperatorSetIdProto]) -> Opsets:
 def definition(node: onnx.NodeProto, opsets: Opsets) -> Definition | None:
     """None if the operator is not supported. As in ONNX Runtime, a domain with no opset is at its newest."""
     domain = plain_domain(node.domain)
-    return _definition(domain, node.op_type, opsets.get(domain, _NEWEST_OPSET))
-
-
-@functools.cache
-def _definition(domain: str, op_type: str, opset: int) -> Definition | None:
+    op_type, opset = node.op_type, opsets.get(domain, _NEWEST_OPSET)
     if not isinstance(op_type, str) or not isinstance(domain, str) or not 0 < opset <= _NEWEST_OPSET:
         return None
     if "." in op_type:  # it would pass for an operator of another domain
@@ -58,7 +54,11 @@ def _definition(domain: str, op_type: str, opset: int) -> Definition | None:
     if not domain:
         opset = max(opset, _FIRST_STANDARD_OPSET.get(op_type, 0))
     name = f"{domain}.{op_type}" if domain else op_type
-    converter = find_converter(name, opset)
+    return _definition(name, domain, op_type, opset, find_converter(name, opset))
+
+
+@functools.cache
+def _definition(name: str, domain: str, op_type: str, opset: int, converter: Converter | None) -> Definition | None:
     if not onnx.defs.has(op_type, opset, domain):
         if converter is None or _is_for_a_later_schema(converter, name, op_type, domain):
             return None

@@ -16,11 +16,17 @@ from relaxvm.errors import Error
 from relaxvm.frontend.onnx.model_file import all_nodes, read_model, tensors_inside
 from relaxvm.frontend.onnx.order import graphs_of
 from relaxvm.frontend.onnx.tensors import TensorReader
+from relaxvm.frontend.registry import USER_OPERATORS
 
 
-def fingerprint(source: Any) -> str:
-    """A hash of the model, of its external data, and of the version of the operators' definitions."""
+def fingerprint(source: Any) -> str | None:
+    """A hash of the model, of its external data, and of the version of the operators' definitions.
+
+    None if it may have a user's operator, whose converter could depend on anything.
+    """
     contents = _contents(source)
+    if any(re.search(re.escape(name.rpartition(".")[2].encode()), contents) for name in USER_OPERATORS):
+        return None
     digest = hashlib.sha256(onnx.__version__.encode() + hashlib.sha256(contents).digest())
     if re.search(b"location", contents):  # every external tensor has that key, and parsing takes longer than looking
         for data in _external_data(source):

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import onnx
 from onnx import AttributeProto
 
+from relaxvm import plugins
 from relaxvm.errors import Error, Source
 from relaxvm.frontend.decisions import Undecided, current_facts
 from relaxvm.frontend.onnx import joins
@@ -72,6 +73,7 @@ def import_model(
     wanted: Sequence[str] | None = None,
 ) -> Module:
     """`wanted` names tensors to take the place of the outputs."""
+    plugins.load_operators()
     model, path = read_model(source)
     model = model if wanted is None else cut_to(model, wanted)
     model, labelled = with_labels_as_numbers(with_functions_inlined(model))
@@ -117,7 +119,9 @@ def _check_support(graph: onnx.GraphProto, opsets: Opsets) -> None:
     for op_type, names in sorted(unsupported.items()):
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(f"  {op_type}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}{more}")
-    raise Error("\n".join([*lines, OFFLOAD_ADVICE]))
+    raise Error(
+        "\n".join([*lines, *plugins.load_operators(), "relaxvm.onnx_op adds an operator of your own", OFFLOAD_ADVICE])
+    )
 
 
 class _Importer:

@@ -96,13 +96,13 @@ class Symbolic:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _divided(self, other)[0]
+        return _divided(self, other)[0] if isinstance(other, _DIM_TYPES) else NotImplemented
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return _divided(other, self)[0]
 
     def __mod__(self, other: Dim) -> Dim:
-        return _divided(self, other)[1]
+        return _divided(self, other)[1] if isinstance(other, _DIM_TYPES) else NotImplemented
 
     def __rmod__(self, other: Dim) -> Dim:
         return _divided(other, self)[1]

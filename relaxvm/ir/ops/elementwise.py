@@ -14,7 +14,7 @@ from relaxvm import dtypes
 from relaxvm.dtypes import ALL, FLOATS, NUMBERS, STORED
 from relaxvm.errors import Error
 from relaxvm.ir import dims, scalar
-from relaxvm.ir.builder import as_value, emit
+from relaxvm.ir.builder import as_value, emit, formula_shape
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Node, Value
 from relaxvm.ir.opcodes import COMPARISONS, Opcode
@@ -141,6 +141,7 @@ multiply = Elementwise(
 divide = Elementwise("divide", 2, NUMBERS, _fold_divide, _divide_dims, stays_in_range=_is_mild_quotient, **_KEEPS_RANGE)
 fmod = Elementwise("fmod", 2, NUMBERS, np.fmod)
 mod = Elementwise("mod", 2, NUMBERS, np.mod, _mod_dims, _floored_mod)
+floor_divide = Elementwise("floor_divide", 2, dtypes.INTEGERS, formula=lambda a, b: (a - _floored_mod(a, b)) / b)
 power = Elementwise("power", 2, FLOATS)
 maximum = Elementwise("maximum", 2, NUMBERS, np.maximum, dims.maximum, **_HOMOGENEOUS)
 minimum = Elementwise("minimum", 2, NUMBERS, np.minimum, dims.minimum, **_HOMOGENEOUS)
@@ -190,6 +191,8 @@ WHERE = Primitive("where", Kind.ELEMENTWISE, _infer_where, _define_where, np.whe
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Value:
+    if isinstance(condition, bool) and formula_shape.get() is not None:
+        raise Error("the condition is a Python bool; `==` and `!=` do not compare elements, so use ir.equal")
     return emit(WHERE, condition, *_as_values([if_true, if_false]))
 
 

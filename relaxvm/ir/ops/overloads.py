@@ -8,6 +8,8 @@ OVERLOADS.update(
     subtract=elementwise.subtract,
     multiply=elementwise.multiply,
     divide=elementwise.divide,
+    floor_divide=elementwise.floor_divide,
+    mod=elementwise.mod,
     power=elementwise.power,
     negative=elementwise.negative,
     absolute=elementwise.absolute,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxvm import files
+from relaxvm import files, plugins
 from relaxvm.buffers import ALIGNMENT
 from relaxvm.errors import Error, printable
 from relaxvm.tools.export import tables
@@ -54,7 +54,7 @@ def export(program: Program, folder: Path, name: str) -> None:
         "KERNEL_OBJECTS": "".join(f"\\\n  {path} " for path in kernels).rstrip(),
         "TABLES": tables.declarations(program, name, *_write_weights(program.constants, folder / f"{name}.weights")),
     }
-    for parts in (["model.h"], ["model.c", "session.c"], ["example.c"], ["Makefile"]):
+    for parts in (["model.h"], ["model.c", "session.c", "functions.c"], ["example.c"], ["Makefile"]):
         template = "".join((_TEMPLATES / part).read_text() for part in parts)
         text = re.sub(r"@([A-Z_]+)@", lambda match: str(values[match[1]]), template)
         files.write_text(folder / parts[0].replace("model", name), text)
@@ -62,7 +62,7 @@ def export(program: Program, folder: Path, name: str) -> None:
 
 def _host_code(program: Program) -> HostCode:
     for call in (call for function in program.functions.values() for call in function.calls()):
-        if call.kind == "cuda" or call.is_offloaded:
+        if call.kind == "cuda" or (call.is_offloaded and call.kind != plugins.PACKED):
             needs = "runs on a GPU" if program.platform.is_cuda else f"is offloaded to {call.kind} through Python"
             origin = f", for {call.nodes[0]}," if call.nodes else ""
             advice = "compile the model for a CPU, with no offload"
@@ -87,6 +87,7 @@ def _signature(program: Program) -> Iterator[str]:
             f"A session's input {number}: {spec}" for number, spec in enumerate(program.session_inputs.values())
         )
         yield from (f"A session's output {number}: {spec}" for number, spec in enumerate(program.session_outputs))
+    yield from (f"It calls the function '{name}'." for name in tables.function_names(program))
     for labels in main.labels:
         relation = "holds positions among" if labels.kind == "string" else "has a column for each of"
         yield f"Output {labels.output} {relation} these labels: {', '.join(map(repr, labels.values))}"

@@ -84,12 +84,29 @@ def _state_tables(program: Program) -> list[str]:
     ]
 
 
+def function_names(program: Program) -> list[str]:
+    return list(dict.fromkeys(offload.spec for offload in program.offloads.values()))
+
+
+def _function_tables(program: Program) -> list[str]:
+    names, calls = function_names(program), (call for item in program.functions.values() for call in item.calls())
+    sites = (
+        f"{{{number}, {names.index(program.offloads[call.callee].spec)}, {string(str((*call.nodes, call.callee)[0]))}}}"
+        for number, call in enumerate(calls)
+        if call.is_offloaded
+    )
+    return [
+        _array("static const char *const function_names[]", map(string, names), '""'),
+        _array("static const CallSite call_sites[]", sites, '{-1, 0, ""}'),
+    ]
+
+
 def declarations(program: Program, name: str, offsets: Sequence[int], size: int, checksum: int) -> str:
     """`offsets` are those of the constants in the weights, which have that size and checksum."""
     inputs = program.function("main").inputs
     main, step = (layout.function_symbol(list(program.functions).index(name)) for name in ("main", program.step.name))
     kernels = [kernel.symbol for kernel in program.kernels.values()]
-    fields = ("pool", "kernels", "constants", "draws", "memory_limit", "message")
+    fields = ("pool", "kernels", "constants", "draws", "memory_limit", "run_offloaded", "message")
     constants = {
         "TARGET": string(program.platform.description),
         "USES_TILES": int("amx-tile" in program.platform.features),
@@ -102,6 +119,7 @@ def declarations(program: Program, name: str, offsets: Sequence[int], size: int,
         "WEIGHTS_CHECKSUM": f"{checksum:#x}u",
         "CONSTANT_COUNT": len(offsets),
         "STREAM_COUNT": len(program.random_streams),
+        "FUNCTION_COUNT": len(function_names(program)),
         "MAX_RANK": limits.MAX_RANK,
         "MAX_THREADS": MAX_THREADS,
         "TYPE_NUMBER_SHIFT": layout.TYPE_NUMBER_SHIFT,
@@ -122,6 +140,7 @@ def declarations(program: Program, name: str, offsets: Sequence[int], size: int,
             _array("static const ElementType element_types[]", types, "{0}"),
             _array("static const int input_types[]", (dtypes.STORED.index(spec.dtype) for spec in inputs)),
             *_state_tables(program),
+            *_function_tables(program),
             _array(f"const char *const {name}_input_names[]", (string(spec.name) for spec in inputs)),
             _array(f"const DLDataType {name}_input_types[]", (_dlpack_type(spec.dtype) for spec in inputs), "{0}"),
         ]

@@ -186,7 +186,7 @@ class Machine(Struct):
     draws = Field(Word)  # a counter for each stream of random numbers
     memory_limit = Field(Word)
     python = Field(Python)
-    run_offloaded = Field(Word)  # a Python function
+    run_offloaded = Field(Word)  # a Python function, or a C function if there is no `python`
 
     texts = Field(Word)  # the host code's strings. A "blame" is the offset of one that names a node.
     outputs = Field(Word)

@@ -65,7 +65,7 @@ def profile(context: Context, function: Function, args: Sequence[Any], repeat: i
     calls = _rows([call.callee for call, _ in rows], devices, samples)
     for (call, shapes), row in zip(rows, calls, strict=True):
         row[metrics.SHAPES] = shapes
-        row[metrics.NODES] = metrics.join_names(node.name for node in call.nodes)
+        row[metrics.NODES] = metrics.join_names(dict.fromkeys(node.name for node in call.nodes))
     if any(run.host_total for run in runs):
         gaps = np.maximum([run.host_total for run in runs] - samples[:, devices == HOST].sum(axis=1), 0)
         calls.append(_rows([metrics.OVERHEAD], [HOST], gaps[:, None])[0] | {metrics.SHAPES: "", metrics.NODES: ""})

@@ -6,7 +6,7 @@ The views are imported on first use, since running a model needs none of them.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,9 @@ from relaxvm.vm.profiling.metrics import (
     Percent,
     Ratio,
     Row,
+    duration,
+    is_builtin,
+    merged,
 )
 
 VERSION = 1
@@ -118,6 +121,22 @@ class Report:
 
     def __repr__(self) -> str:
         return self.table()
+
+
+def concatenated(reports: Sequence[Report]) -> Report:
+    """Of calls that follow one another. The configuration is the first's."""
+    if len(reports) == 1:
+        return reports[0]
+    devices = dict.fromkeys(device for report in reports for device in report.device_metrics)
+    totals = {name: merged([report.device_metrics.get(name, {}) for report in reports]) for name in devices}
+    longest = max(map(duration, totals.values())) or 1
+    calls, tir = list[Row](), dict[str, str]()
+    for number, report in enumerate(reports, 1):
+        for call in report.calls:
+            name = str(call[NAME]) if is_builtin(call) else f"{call[NAME]} (graph {number})"
+            calls.append({**call, NAME: name, PERCENT: Percent(100 * duration(call) / longest)})
+        tir |= {f"{name} (graph {number})": text for name, text in report.tir.items()}
+    return Report(calls, totals, reports[0].configuration, [text for item in reports for text in item.warnings], tir)
 
 
 def read_report(path: files.PathLike) -> Report:

@@ -12,10 +12,11 @@ import pytest
 
 import relaxvm
 from benchmarks import models
+from relaxvm import ir
 from relaxvm.codegen.cpu import dot_instructions, target
 from relaxvm.tools.export import tables
 from tests import requirements
-from tests.support import assert_close, command, normal, onnx_model
+from tests.support import assert_close, command, module_of, normal, onnx_model
 from tests.test_models import downloaded
 from tests.vm.host.test_modes import RELEASED, while_loop
 
@@ -115,11 +116,30 @@ def test_sessions_keep_fork_and_reset_their_state_without_leaks(tmp_path):
         row = Gather<axis = 1>(present, at)  y = Add(row, calls) }"""
     executable = relaxvm.compile(onnx_model(text, thousand=np.float32(1000)), state="auto")
     folder = built(executable, tmp_path / "folder", SANITIZED, "static")
+    assert printed_by("sessions.c", folder) == "done\n"
+
+
+def printed_by(source, folder):
     flags = ["-fsanitize=address,undefined", "-Wall", "-Werror", "-pthread", "-I."]
-    made = shell(folder, "gcc", *flags, Path(__file__).with_name("sessions.c"), "libmodel.a", "-lm", "-o", "sessions")
+    made = shell(folder, "gcc", *flags, Path(__file__).with_name(source), "libmodel.a", "-lm", "-o", "program")
     assert made.returncode == 0, made.stderr
-    result = shell(folder, "./sessions")
-    assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")
+    result = shell(folder, "./program")
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def test_registered_functions_are_called_and_checked_without_leaks(tmp_path):
+    module = module_of(lambda x: ir.call_packed("reverse", x, dtype=x.dtype, shape=x.shape) + 1, ("float32", ["n"]))
+    folder = built(relaxvm.compile(module), tmp_path / "folder", SANITIZED, "static")
+    assert printed_by("functions.c", folder).splitlines() == [
+        "reverse_packed: the function 'reverse' is not registered; give it to model_register_function",
+        "the model calls no function named 'other'",
+        "its result is float32[2], but was expected to be float32[3]",
+        "its result is int32[3], but was expected to be float32[3]",
+        "reverse_packed: the result of 'reverse' has no data",
+        "reverse_packed: the function 'reverse' failed with status 7",
+        "31 21 11",
+    ]
 
 
 def test_the_example_explains_errors(loop, tmp_path):

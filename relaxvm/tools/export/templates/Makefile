@@ -9,7 +9,7 @@ endif
 CFLAGS ?= -O2 -Wall
 OBJCOPY ?= $(shell $(CC) -print-prog-name=objcopy)
 OBJECTS = objects/interface.o objects/runtime.o objects/functions.o @KERNEL_OBJECTS@
-PUBLIC = $(addprefix @NAME@_,open run last_error close input_names input_types $(addprefix session_,open run fork reset close))
+PUBLIC = $(addprefix @NAME@_,open run last_error close register_function input_names input_types $(addprefix session_,open run fork reset close))
 
 .PHONY: all static clean
 all: lib@NAME@.so example

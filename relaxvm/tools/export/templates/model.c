@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +23,7 @@ typedef struct { int64_t code; const char *name; DLDataType dlpack; } ElementTyp
 typedef struct { int input, rank, first_size, is_cache, update, first_row; } State; /* -1 stands for none */
 typedef struct { int input; int64_t number; } Size; /* a size, or if there is an input, one of its axes */
 typedef struct { const char *name; unsigned leaf, subleaf, reg, bit, saved_state; } Feature;
+typedef struct { int64_t call; int function; const char *node; } CallSite;
 
 @TABLES@
 
@@ -45,6 +47,8 @@ typedef struct {
 /* What one caller needs. It is kept for the next, with the memory for intermediates. */
 typedef struct Caller {
   struct Caller *next;
+  const @NAME@_t *model;
+  void *result; /* of the last registered function that it called */
   View views[INPUTS + (OUTPUTS > STEP_OUTPUTS ? OUTPUTS : STEP_OUTPUTS)];
   int64_t machine[MACHINE_WORDS];
 } Caller;
@@ -58,7 +62,10 @@ struct @NAME@_t {
   pid_t process; /* that has the pool's workers */
   pthread_mutex_t lock;
   Caller *idle;
+  struct { @NAME@_function_t function; void *context; } registered[FUNCTION_COUNT + 1];
 };
+
+static int64_t call_registered(int64_t *machine, int64_t call, int64_t count, View *views);
 
 static _Thread_local char last_error[4096];
 
@@ -165,6 +172,7 @@ void @NAME@_close(@NAME@_t *model) {
   for (Caller *caller = model->idle, *next; caller; caller = next) {
     next = caller->next;
     rvm_release_machine(caller->machine);
+    free(caller->result);
     free(caller);
   }
   if (model->weights) munmap(model->weights, WEIGHTS_SIZE);
@@ -183,6 +191,8 @@ static Caller *acquire_caller(@NAME@_t *model) {
   if (caller) model->idle = caller->next;
   pthread_mutex_unlock(&model->lock);
   if (!caller && (caller = calloc(1, sizeof *caller))) {
+    caller->model = model;
+    caller->machine[MACHINE_RUN_OFFLOADED] = (intptr_t)call_registered;
     caller->machine[MACHINE_POOL] = (intptr_t)model->pool;
     caller->machine[MACHINE_KERNELS] = (intptr_t)kernels;
     caller->machine[MACHINE_CONSTANTS] = (intptr_t)model->constants;
@@ -202,9 +212,15 @@ static void release_caller(@NAME@_t *model, Caller *caller) {
 
 static int is_same_type(DLDataType a, DLDataType b) { return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes; }
 
-static const char *type_name(DLDataType dlpack) {
+/* For an unknown type, the entry that ends the table. */
+static const ElementType *element_type(DLDataType dlpack) {
   const ElementType *type = element_types;
   while (type->name && !is_same_type(type->dlpack, dlpack)) type++;
+  return type;
+}
+
+static const char *type_name(DLDataType dlpack) {
+  const ElementType *type = element_type(dlpack);
   return type->name ? type->name : "unknown";
 }
 
@@ -224,22 +240,20 @@ static void copy_dense(char *to, const char *from, const DLTensor *tensor, int64
   }
 }
 
-/* The compiled code checks the shape. */
-static int receive(View *view, const DLTensor *tensor, int number) {
-  const char *name = @NAME@_input_names[number];
-  const ElementType *type = &element_types[input_types[number]];
+/* Messages call the tensor `role 'name'`. The compiled code checks the shape. */
+static int view_tensor(View *view, const DLTensor *tensor, const ElementType *type, const char *role, const char *name) {
   int64_t item_size = type->dlpack.bits / 8, size = item_size;
-  if (tensor->device.device_type != kDLCPU) return fail("input '%s' is not in the CPU's memory", name);
+  if (tensor->device.device_type != kDLCPU) return fail("%s '%s' is not in the CPU's memory", role, name);
   if (!is_same_type(tensor->dtype, type->dlpack))
-    return fail("input '%s' has type %s, but the model needs %s", name, type_name(tensor->dtype), type->name);
-  if (tensor->ndim < 0 || tensor->ndim > MAX_RANK) return fail("input '%s' cannot have %d axes", name, tensor->ndim);
-  if (tensor->ndim && !tensor->shape) return fail("input '%s' has no shape", name);
+    return fail("%s '%s' has type %s, but the model needs %s", role, name, type_name(tensor->dtype), type->name);
+  if (tensor->ndim < 0 || tensor->ndim > MAX_RANK) return fail("%s '%s' cannot have %d axes", role, name, tensor->ndim);
+  if (tensor->ndim && !tensor->shape) return fail("%s '%s' has no shape", role, name);
   for (int axis = 0; axis < tensor->ndim; axis++) {
     view->shape[axis] = tensor->shape[axis];
     if (tensor->shape[axis] < 0 || __builtin_mul_overflow(size, tensor->shape[axis], &size))
-      return fail("input '%s' cannot have a size of %lld on axis %d", name, (long long)tensor->shape[axis], axis);
+      return fail("%s '%s' cannot have a size of %lld on axis %d", role, name, (long long)tensor->shape[axis], axis);
   }
-  if (size && !tensor->data) return fail("input '%s' has no data", name);
+  if (size && !tensor->data) return fail("%s '%s' has no data", role, name);
   view->data = size ? (char *)tensor->data + tensor->byte_offset : NULL;
   view->type = type->code;
   view->rank = tensor->ndim;
@@ -249,6 +263,10 @@ static int receive(View *view, const DLTensor *tensor, int number) {
     view->data = view->allocation;
   }
   return 0;
+}
+
+static int receive(View *view, const DLTensor *tensor, int number) {
+  return view_tensor(view, tensor, &element_types[input_types[number]], "input", @NAME@_input_names[number]);
 }
 
 static void free_output(DLManagedTensor *output) {

@@ -75,6 +75,14 @@ int @NAME@_session_run(@NAME@_session_t *session, const DLTensor *inputs, DLMana
 void @NAME@_session_reset(@NAME@_session_t *session);
 void @NAME@_session_close(@NAME@_session_t *session);
 
+/* A function that the model calls by name. Its inputs are dense, read-only, and valid until it returns. It returns 0
+ * after filling in `result`, which is copied at once and then passed to its deleter, if it has one. Any other status
+ * fails the run. Each thread that runs the model may call it. */
+typedef int (*@NAME@_function_t)(void *context, const DLTensor *inputs, int count, DLManagedTensor *result);
+
+/* No call may be running. Returns 0, or -1 if the model calls no function of that name. */
+int @NAME@_register_function(@NAME@_t *model, const char *name, @NAME@_function_t function, void *context);
+
 /* The name and the element type of each input. */
 extern const char *const @NAME@_input_names[];
 extern const DLDataType @NAME@_input_types[];

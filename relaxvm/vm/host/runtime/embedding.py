@@ -1,4 +1,4 @@
-"""The way in from an exported model's C code."""
+"""The way in from an exported model's C code, and back out to the functions that are registered there."""
 
 from __future__ import annotations
 
@@ -56,3 +56,22 @@ def call_from_c(machine: Machine, request: Request, views: Word) -> Word:
     has_succeeded = failures.guarded(machine, _run_from_c.address, request, views)
     calls.end_call(machine)
     return has_succeeded
+
+
+@Routine
+def call_registered(machine: Machine, number: Word, count: Word, args: Word) -> Tuple:
+    """Has the C code make the call with that number. It writes its result's view after the operands', or a message."""
+    storage = objects.alloc_storage(machine, 0, (count + 1) * View.SIZE)
+    for index in range_(count):
+        view, tensor = View(storage.data + index * View.SIZE), Tensor(args[index])
+        view.data, view.type, view.rank = tensor.data, tensor.type, tensor.rank
+        libc("memcpy", view.shape, tensor.shape, tensor.rank * 8)
+    with if_(words.call_address(machine.run_offloaded, machine, number, count, storage.data) == 0):
+        failures.abandon_call(machine)
+    view = View(storage.data + count * View.SIZE)
+    result = objects.new_tensor(machine, 0, view.type, view.rank, view.shape)
+    libc("memcpy", result.data, view.data, result.nbytes)
+    objects.release(machine, storage)
+    results = objects.new_tuple(machine, 1)
+    objects.push(machine, results, result)
+    return results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from relaxvm.vm.host import layout, words
 from relaxvm.vm.host.layout import Machine, Object, Python, Tensor, Tuple
-from relaxvm.vm.host.runtime import calls, failures, objects
+from relaxvm.vm.host.runtime import calls, embedding, failures, objects
 from relaxvm.vm.host.runtime.outputs import release_allocation
 from relaxvm.vm.host.runtime.routine import Routine
 from relaxvm.vm.host.structs import Field, Struct
@@ -212,6 +212,8 @@ def _run_offloaded(machine: Machine, number: Word, operands: Tuple) -> Word:
 @Routine
 def call_offloaded(machine: Machine, number: Word, count: Word, args: Word) -> Tuple:
     """Has Python make the call with that number. Returns copies of the tensors that it allocated, if any."""
+    with if_(machine.python == 0):
+        return_(embedding.call_registered(machine, number, count, args))
     operands = objects.make_tuple(machine, count, args)
     _acquire_gil(machine)
     machine.offloaded_results = _run_offloaded(machine, number, operands)

@@ -1,0 +1,1 @@
+"""Functions that users register by name, and that `ir.call_packed` calls."""

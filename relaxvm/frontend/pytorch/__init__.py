@@ -1,0 +1,1 @@
+"""Imports PyTorch's exported programs, through PyTorch's own translation to ONNX."""
