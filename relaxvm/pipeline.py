@@ -52,7 +52,7 @@ from relaxvm.transform.state.pairs import state_pairs
 from relaxvm.transform.state.step import keep_state
 from relaxvm.transform.weights import fold_into_weights
 from relaxvm.vm.bytecode import OWN_KINDS
-from relaxvm.vm.executable import Executable
+from relaxvm.vm.executable import Executable, named_after
 from relaxvm.vm.format import verifier
 from relaxvm.vm.format.program import Refusal, sharing_constants
 from relaxvm.vm.host.loader import with_host_code
@@ -260,7 +260,7 @@ def compile(
         return Executable(sharing_constants([with_host_code(program) for program in variants]))
 
     if cache is None or dump is not None:
-        return build_all()
+        return named_after(model, build_all())
     if isinstance(model, Module):
         raise Error("cache= applies to ONNX models; save a module's executable instead")
     choices = (
@@ -271,7 +271,7 @@ def compile(
         outputs,
         [item and item.identity for item in tunings],
     )
-    return cached(cache, lambda: (identity_of(model, imported), choices), build_all)
+    return named_after(model, cached(cache, lambda: (identity_of(model, imported), choices), build_all))
 
 
 def _backend_names(offload: Any) -> list[str]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
+from pathlib import Path
 
+from relaxvm import files
 from relaxvm.errors import without_controls
 
 _ERASE_LINE = "\033[K"
@@ -13,6 +15,14 @@ _ERASE_LINE = "\033[K"
 def show(text: str) -> None:
     """Prints a result, on stdout."""
     print(without_controls(text), flush=True)
+
+
+def deliver(text: str, output: Path | None) -> None:
+    """Writes a result to the file, if there is one, and otherwise shows it."""
+    if output:
+        files.write_text(output, text.rstrip("\n") + "\n")
+    else:
+        show(text.rstrip("\n"))
 
 
 def log(text: str) -> None:

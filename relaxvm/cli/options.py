@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -39,6 +40,10 @@ Int8Activations = Annotated[
 ]
 Tuning = Annotated[Path | None, typer.Option(metavar="FILE", help="A database from `relaxvm tune`.")]
 Winograd = Annotated[bool, typer.Option(help="Use Winograd's algorithm where it is faster.")]
+TextOutput = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout.")]
+FORMAT_HELP = "By default, what the suffix of --output says, or else a table."
+_SUFFIXES = {"htm": "html", "md": "markdown"}
+F = TypeVar("F", bound=enum.Enum)
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 CudaGraph = Annotated[bool, typer.Option("--cuda-graph", help="Replay the calls as one CUDA graph.")]
 Shapes = Annotated[
@@ -79,6 +84,12 @@ def parse_state(texts: list[str] | None) -> dict[str, str] | str | None:
             raise Error(f"--state is given twice for '{old}'")
         pairs[old] = new
     return pairs
+
+
+def format_for(output: Path | None, formats: type[F]) -> F:
+    """By the file's suffix. One that names no format gets the table."""
+    suffix = output.suffix[1:].lower() if output else ""
+    return formats.__members__.get(_SUFFIXES.get(suffix, suffix), formats["table"])
 
 
 def parse_offload(texts: list[str] | None) -> list[str]:

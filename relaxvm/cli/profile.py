@@ -19,6 +19,7 @@ class Format(enum.StrEnum):
     csv = enum.auto()
     json = enum.auto()
     nodes = enum.auto()
+    tree = enum.auto()
     trace = enum.auto()
     html = enum.auto()
 
@@ -28,6 +29,7 @@ _VIEWS: dict[Format, Callable[[Report], str]] = {
     Format.csv: Report.csv,
     Format.json: Report.json,
     Format.nodes: Report.node_table,
+    Format.tree: Report.tree,
     Format.trace: Report.trace,
     Format.html: Report.html,
 }
@@ -36,9 +38,9 @@ _VIEWS: dict[Format, Callable[[Report], str]] = {
 def profile(
     model: options.Model,
     inputs: options.Inputs = None,
-    format: Format = Format.table,
+    format: Annotated[Format | None, typer.Option(help=options.FORMAT_HELP)] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add FLOPs, the roofline, configs and memory.")] = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout.")] = None,
+    output: options.TextOutput = None,
     repeat: Annotated[int, typer.Option(help="Each duration is the median of this many runs.")] = 10,
     warmup: Annotated[int, typer.Option(help="Untimed runs before them.")] = 2,
     target: options.Target = None,
@@ -51,6 +53,7 @@ def profile(
 ) -> None:
     """Time each call that a model makes. MODEL may also be a profile saved as .json, to show it in another format."""
     options.check_output(output, model, inputs, tuning)
+    format = format or options.format_for(output, Format)
     if _is_json(model):
         options.refuse_options(
             model,
@@ -73,11 +76,7 @@ def profile(
         vm = VirtualMachine(executable, threads=threads)
         measure = relaxvm.explain if explain or format == "html" else VirtualMachine.profile
         report = measure(vm, name, *args, repeat=repeat, warmup=warmup)
-    text = _VIEWS[format](report).rstrip("\n")
-    if output:
-        files.write_text(output, text + "\n")
-    else:
-        console.show(text)
+    console.deliver(_VIEWS[format](report), output)
 
 
 def _is_json(path: Path) -> bool:

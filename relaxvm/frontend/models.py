@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relaxvm import plugins
-from relaxvm.frontend.pytorch.program import as_program
+from relaxvm.frontend.pytorch.program import as_program, require_pytorch
 from relaxvm.frontend.registry import USER_OPERATORS
 from relaxvm.ir.module import Module
 
@@ -20,6 +20,7 @@ def import_any(model: Any, *options: Any) -> Module:
 
     if (program := as_program(model)) is None:
         return import_model(model, *options)
+    require_pytorch()
     from relaxvm.frontend.pytorch.importer import import_program
 
     return import_program(program, lambda translated: import_model(translated, *options))

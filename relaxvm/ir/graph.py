@@ -38,7 +38,7 @@ class Provenance(NamedTuple):
             earlier = earlier[:-1]  # only the last of two reshapes matters
         return Provenance(self.name, (*earlier, (step, tuple(sizes))))
 
-    def within(self, axis: int, first: int) -> Provenance:
+    def within(self, axis: int, first: Dim) -> Provenance:
         """For a larger value that holds the tensor from index `first` of `axis`. No step can follow."""
         return self.then("within", (axis, first))
 
@@ -192,6 +192,8 @@ class Function:
     # Groups of the parameters' axes that have one size: (parameter, axis, whether a caller may pass a 1 instead).
     broadcast_axes: Sequence[Sequence[tuple[int, int, bool]]] = ()
     state: tuple[State, ...] = ()
+    declared_sizes: dict[str, Sequence[str]] = field(default_factory=dict)  # what the model calls its results' axes
+    layers: dict[str, str] = field(default_factory=dict)  # of the model's nodes whose own names do not say
 
     @property
     def signature(self) -> Signature:

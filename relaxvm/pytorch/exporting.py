@@ -61,10 +61,9 @@ class _Traceable(torch.nn.Module):  # type: ignore[misc]
         self._replay, self._signature, self._count = Replay(module), signature, len(args)
         for at in signature.weights:
             self.register_buffer(f"weight_{at}", args[at].detach())
-        self.forward: Any = lambda *inputs: self._run(inputs)  # its parameters give the inputs their names
-        self.forward.__signature__ = inspect.Signature(
-            [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in labels]
-        )
+        forward: Any = lambda *inputs: self._run(inputs)  # noqa: E731
+        forward.__signature__ = inspect.Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in labels])
+        self.forward = forward  # its parameters give the inputs their names
 
     def _run(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
         signature, given = self._signature, iter(inputs)

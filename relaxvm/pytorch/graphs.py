@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._export.utils import _special_op_to_preserve_cia
+from torch.export.exported_program import _override_composite_implicit_decomp
 
 from relaxvm import pipeline
 from relaxvm.errors import Error
@@ -21,9 +23,16 @@ from relaxvm.frontend.pytorch.guards import OTHER_SIZES
 from relaxvm.frontend.pytorch.program import plain_name
 from relaxvm.pytorch.machine import Machine, collected_reports
 from relaxvm.pytorch.weights import Snapshot
+from relaxvm.vm.profiling.metrics import MODEL
 from relaxvm.vm.profiling.report import Report, concatenated
 
 _OPTIONS = sorted(inspect.signature(pipeline.compile).parameters.keys() - {"model", "shapes", "state", "outputs"})
+_RESIZES = "nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"
+# AOTAutograd would turn these into a device's own kernels, or into pieces that fuse less well.
+_KEPT_WHOLE = [
+    *(getattr(torch.ops.aten, name).default for name in ("linear", "matmul", "scaled_dot_product_attention")),
+    *(getattr(torch.ops.aten, f"upsample_{name}").vec for name in _RESIZES),
+]
 _MOST_MACHINES = 8  # for one graph and its weights; each holds a packed copy of them
 _NEEDS_GRADIENTS = (
     "the model's outputs need gradients, and relaxvm is for inference only; "
@@ -57,7 +66,8 @@ def backend(
         )
 
     compiler = aot_autograd(fw_compiler=lambda *_: _refusing(_NEEDS_GRADIENTS), inference_compiler=for_inference)
-    compiled: Callable[..., Any] = compiler(module, examples)
+    with _override_composite_implicit_decomp(dict.fromkeys(_KEPT_WHOLE, _special_op_to_preserve_cia)):
+        compiled: Callable[..., Any] = compiler(module, examples)
     return compiled
 
 
@@ -136,4 +146,6 @@ def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         collected_reports.reset(token)
     if not reports:
         raise Error("the call ran no graph on relaxvm; pass the result of torch.compile(model, backend='relaxvm')")
-    return concatenated(reports)
+    report, original = concatenated(reports), getattr(model, "_orig_mod", model)
+    report.configuration[MODEL] = getattr(original, "__name__", type(original).__name__)
+    return report

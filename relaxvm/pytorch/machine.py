@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from relaxvm import pipeline
 from relaxvm.cache import chosen_folder
+from relaxvm.codegen.garbage import collecting_garbage_rarely
 from relaxvm.errors import Error
 from relaxvm.pytorch.exporting import program_of
 from relaxvm.pytorch.signature import Signature
@@ -41,7 +42,7 @@ class Machine:
         options = {"target": target, "cache": True, "threads": torch.get_num_threads(), **options}
         options["cache"] = chosen_folder(options["cache"])
         # The caller's modes, and those in which AOTAutograd makes a first call, would disturb the tracing.
-        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), collecting_garbage_rarely():
             executable = pipeline.compile(program_of(module, names, signature, args), **options)
         self._vm = VirtualMachine(executable, device, threads=options["threads"])
         self._names = [spec.name for spec in executable.inputs]

@@ -1,8 +1,7 @@
-"""Runs a graph from AOTAutograd under the exporter's tracing, and undoes what PyTorch did for its own kernels."""
+"""Runs a graph from AOTAutograd under the exporter's tracing, and keeps each node's module."""
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
@@ -26,15 +25,13 @@ class Replay(torch.fx.Interpreter):  # type: ignore[misc]
             self._module_name = module_name(node)
         with torch.fx.traceback.annotate({MODULE_KEY: self._module_name}):
             args, kwargs = self.fetch_args_kwargs_from_env(node)
-            if re.match(r"aten\._scaled_dot_product_\w+_attention", str(node.target)):
-                return _attention(node, *args, **kwargs)
             if node.target in _VIEWS:  # the graph is pure, so a view may as well copy, whatever the strides
                 product = self._product_of_batches(node.args[0])
                 return (args[0] if product is None else product).reshape(args[1])
             return getattr(self, node.op)(node.target, args, kwargs)
 
     def _product_of_batches(self, node: Node) -> Any:
-        """A linear layer comes with its batches flattened, which would keep the nodes after it from fusing."""
+        """A product whose batches are flattened, as GPT-2's are, would keep the nodes after it from fusing."""
         if node.target not in (aten.addmm.default, aten.mm.default) or node.kwargs or len(node.users) > 1:
             return None
         *biases, rows, weight = node.args
@@ -44,18 +41,3 @@ class Replay(torch.fx.Interpreter):  # type: ignore[misc]
         if x.ndim < 2 or not statically_known_true(x.shape[-1] == weight.shape[0]):
             return None
         return x @ weight + self.env[biases[0]] if biases else x @ weight
-
-
-def _attention(node: Node, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """In place of one of a device's own kernels, whose other results are only for gradients."""
-    given = dict(zip((item.name for item in node.target._schema.arguments), args, strict=False)) | kwargs
-    query, key, value = args[:3]
-    result = torch.nn.functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        given.get("attn_mask", given.get("attn_bias")),
-        **{name: given[name] for name in ("dropout_p", "is_causal", "scale") if name in given},
-        enable_gqa=bool(query.shape[1] != key.shape[1]),
-    )
-    return result, *[None] * (len(node.meta["val"]) - 1)

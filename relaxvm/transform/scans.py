@@ -13,10 +13,12 @@ def place_scan_results(region: Region) -> None:
         (body,), trips, carried = node.regions, node.attrs["trips"], len(node.inputs)
         first = dims.minimum(body.defines[0], trips - 1)
         with collecting() as nodes, attributed_to(*node.sources):
-            body.results[carried:] = [
-                emit(ops.PLACE, ops.unsqueeze(value, 0), axis=0, first=first, size=trips)
-                for value in body.results[carried:]
-            ]
+            for position, value in enumerate(body.results[carried:], carried):
+                body.results[position] = placed = emit(
+                    ops.PLACE, ops.unsqueeze(value, 0), axis=0, first=first, size=trips
+                )
+                whole = (origin.then("reshape", (1, *value.shape)) for origin in value.provenance if not origin.is_part)
+                placed.provenance = tuple(origin.within(0, first) for origin in whole)
         body.nodes += nodes
         node.attrs = node.attrs | {"is_placed": True}
         separate_results(body)

@@ -43,7 +43,7 @@ class ContextPool:
             raise Error(f"threads must be at most {MAX_THREADS}, not {threads}")
         if not isinstance(mode, str) or mode not in MODES:
             raise Error(f"mode must be '{COMPILED}' or '{BYTECODE}', not {mode!r}")
-        self.program = executable.program
+        self.program, self.name = executable.program, executable.name
         if self.program.platform.is_cuda:
             self._new_context = _gpu_context_factory(self.program, device, threads, cuda_graph, mode, plans)
         elif plans is not None:

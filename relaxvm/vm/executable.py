@@ -14,12 +14,15 @@ from relaxvm.vm.bytecode import TensorSpec, disassemble
 from relaxvm.vm.format import file
 from relaxvm.vm.format.program import Program
 
+_SIZES_SHOWN = 4
+
 
 class Executable:
     """What `relaxvm.compile` and `relaxvm.load` return. It holds native code: trust it like a shared library."""
 
     def __init__(self, variants: Sequence[Program]) -> None:
         self.variants = tuple(variants)
+        self.name = ""  # of the file that it was compiled or loaded from, for profiles; it is not saved
         # The best variant for this machine: the one that the other methods describe, and that a VM runs.
         self.program = max(variants, key=_usable_features) if len(variants) > 1 else variants[0]
 
@@ -52,11 +55,14 @@ class Executable:
         for function in program.functions.values():
             calls = sum(call.is_kernel for call in function.calls())
             fixed = sum(size for size in function.storages if isinstance(size, int))
-            dynamic = "".join(f" + {size}" for size in function.storages if isinstance(size, str))
+            formulas = Counter(size for size in function.storages if isinstance(size, str)).most_common()
+            sizes = [str(fixed)] if fixed or not formulas else []
+            sizes += [f"{count} x {size}" if count > 1 else size for size, count in formulas]
+            planned = " + ".join(sizes if len(sizes) <= _SIZES_SHOWN else [*sizes[:_SIZES_SHOWN], "..."])
             lines += [
                 f"Function:  {function.signature()}",
                 f"           {len(function.code)} instructions, {calls} kernel calls",
-                f"           {len(function.storages)} intermediate storages, of {fixed}{dynamic} bytes",
+                f"           {len(function.storages)} intermediate storages, of {planned} bytes",
             ]
         code_size = sum(len(kernel.code) for kernel in program.kernels.values())
         code_size += sum(len(image) for image in program.images.values())
@@ -87,7 +93,12 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Executable:
 
     With `mmap`, processes share its weights. The file may then be replaced, as `save` does, but not written to.
     """
-    return Executable(file.mapped(path) if mmap else file.read(path))
+    return named_after(path, Executable(file.mapped(path) if mmap else file.read(path)))
+
+
+def named_after(source: object, executable: Executable) -> Executable:
+    executable.name = os.path.basename(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else ""
+    return executable
 
 
 def from_image(image: np.ndarray) -> Executable:

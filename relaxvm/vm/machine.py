@@ -85,7 +85,7 @@ class VirtualMachine:
         warmup = timing.check_count("warmup", warmup, 0)
         function = self._program.function(name)
         with self._contexts.lend(name) as context:
-            return profiler.profile(context, function, args, repeat, warmup)
+            return profiler.profile(context, function, args, repeat, warmup, self._contexts.name)
 
     def time_evaluator(
         self, name: str, *, number: int = 1, repeat: int = 10, warmup: int = 1

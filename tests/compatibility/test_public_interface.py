@@ -18,7 +18,8 @@ from relaxvm import byoc, cli, ir
 from relaxvm.frontend import backend
 from relaxvm.ir.primitive import PRIMITIVES
 from relaxvm.quantizer.accuracy import Accuracy, Comparison
-from relaxvm.tools.diff.changes import Change, Diff
+from relaxvm.tools.diff.change import Change
+from relaxvm.tools.diff.findings import Diff
 from relaxvm.tools.verify.findings import Check, Verification
 from relaxvm.tuner.summary import Summary
 from relaxvm.vm.builtins import BUILTINS

@@ -190,6 +190,14 @@ def test_attention_and_linear_layers_fuse(builds):
     assert "fused_matmul_add_gelu" in names and any("attention" in name for name in names)
 
 
+def test_resizing_gets_its_own_kernel(builds):
+    def function(x):
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+    agree(compiled(function, dynamic=True), function, torch.randn(2, 3, 5, 7))
+    assert "resample" in builds[0].program.kernels
+
+
 def test_many_operators():
     def function(x, ids):
         image = x.reshape(2, 2, 6, 4)
@@ -199,6 +207,8 @@ def test_many_operators():
             *(x.masked_fill(x > 0, -1), x.clamp(-0.5, 0.5), x.logsumexp(0), x.repeat(2, 1), x.unfold(1, 3, 2) + 1),
             *(F.silu(x), F.softplus(x), F.hardswish(x), F.elu(x), F.normalize(x), F.rms_norm(x, [12]), F.glu(x)),
             *(ids // 2, ids % 3, -ids // 3, ids / 2, x.round(), x.sign(), x.any(1), torch.einsum("ab,cb->ac", x, x)),
+            *(x.amax(), x.sort(stable=True).indices, torch.cdist(x, x), x.fmax(x.log()), F.instance_norm(image)),
+            *(F.adaptive_max_pool2d(image, 1), F.adaptive_max_pool2d(image, 2), F.interpolate(image, scale_factor=1.7)),
             *(F.interpolate(image, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")),
             *(
                 F.avg_pool2d(image, 2),
@@ -231,6 +241,8 @@ def test_what_cannot_run_gets_a_message():
         compiled(nn.Sequential(nn.Linear(4, 4)))(x)
     with pytest.raises(Error, match=r"the operator example\.twice\.default, in the module '1', is not supported"):
         compiled(nn.Sequential(nn.ReLU(), Twice()))(x)
+    with pytest.raises(Error, match=r"avg_pool2d\.default is not supported with that value of divisor_override"):
+        compiled(lambda x: F.avg_pool2d(x[None], 2, divisor_override=1))(x)
     with pytest.raises(Error, match="there is no option 'fast'"):
         compiled(lambda x: x + 1, options={"fast": True})(x)
     with pytest.raises(Error, match=r"node '0' \(Gather\): index 9 is outside an axis of size 5"):

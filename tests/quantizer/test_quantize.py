@@ -94,7 +94,7 @@ def test_every_3x3_convolution_of_resnet18_multiplies_bytes_on_tensor_cores(resn
 
 @pytest.mark.parametrize(
     ("scale", "factor"),
-    [("layer2.1.conv1_weight_scale", 1.5), ("layer2.1.bn1.relu_scale", 30), ("layer2.1.bn1.relu_scale", 0.2)],
+    [("layer2.1.conv1_weight_scale", 1.5), ("layer2.1.bn1.relu_scale", 4), ("layer2.1.bn1.relu_scale", 0.2)],
 )
 def test_verify_names_the_layer_whose_scale_was_spoiled(resnet, scale, factor):
     model, quantized = resnet

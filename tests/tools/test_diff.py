@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from markdown_it import MarkdownIt
 
 import relaxvm
 from relaxvm import Error, Report, VirtualMachine, ir
@@ -15,7 +16,7 @@ from relaxvm.codegen.cpu.llvm import compiler
 from relaxvm.codegen.cpu.templates import microkernel
 from relaxvm.tools.diff import levels
 from relaxvm.vm.profiling.metrics import Count, Duration, join_names, split_names
-from tests import requirements
+from tests import requirements, support
 from tests.support import in_a_new_process, module_of, normal, onnx_model
 
 REPORTS = Path(__file__).with_name("reports")
@@ -112,6 +113,27 @@ def test_changed_circumstances_are_pointed_out():
     assert "12 calls got slower" in text
     assert "the number of threads changed from 2 to 1" in text
     assert "a busier machine would explain" in text
+
+
+def test_unrelated_models_get_a_note_and_no_verdict():
+    found = relaxvm.diff(REPORTS / "stem-before.json", report_of(("other", "a", 90_000), ("more", "b", 10)))
+    assert ("Nothing matched" in found.summary(), found.regressions, found.is_comparable) == (True, [], False)
+    before, after = [("conv", "a", 100), ("old", "b", 300)], [("conv", "a", 100), ("new", "c", 900)]
+    found = relaxvm.diff(report_of(*before), report_of(*after))
+    assert (len(found.regressions), "75% of the time match nothing" in found.notes[0]) == (1, True)
+
+
+def test_markdown_is_a_comment_in_which_names_stay_text(tmp_path):
+    name = "a|b `c` @someone <b>[x](y)\n# z"
+    for side, time in (("old", 100), ("new", 300)):
+        (tmp_path / f"{side}.json").write_text(report_of((name, "n", time), ("same", "m", 50)).json())
+    result = support.command("diff", tmp_path / "old.json", tmp_path / "new.json", "-o", tmp_path / "comment.md")
+    printed = support.command("diff", tmp_path / "old.json", tmp_path / "new.json", "--format", "markdown").stdout
+    assert (result.returncode, (tmp_path / "comment.md").read_text()) == (1, printed)
+    html = MarkdownIt("commonmark").enable("table").render(printed)
+    cells = re.findall(r"<td[^>]*>(.*?)</td>", html)
+    assert cells[:2] == ["<code>a|b `c` @someone &lt;b&gt;[x](y)\\n# z</code>", "3.00x slower"]
+    assert len(cells) == len(re.findall("<th[ >]", html)) and "<code>old.json</code>" in html
 
 
 def test_node_names_survive_being_listed():

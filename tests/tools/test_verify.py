@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,10 @@ import pytest
 
 import relaxvm
 from benchmarks import models
-from relaxvm import Error
+from relaxvm import Error, ir
 from relaxvm.contrib_byoc.cudnn import convolution
 from relaxvm.contrib_byoc.dnnl import runtime as dnnl
+from relaxvm.frontend import registry
 from relaxvm.ir.window import WindowAxis
 from relaxvm.vm.format.program import Offload
 from tests import requirements
@@ -129,12 +131,16 @@ def test_a_float16_overflow_is_named_where_it_starts(target):
     assert json.loads(found.json(), parse_constant=pytest.fail)["culprit"]["non_finite"] > 0
 
 
-def test_rounding_that_grows_is_no_fault():
+def test_rounding_that_grows_is_no_fault_but_is_said_loudly(tmp_path):
     layers = "".join(f"p{n} = MatMul(s{n}, w)  s{n + 1} = Sin(p{n})  " for n in range(16))
-    found = relaxvm.verify(onnx_model(f"(float[8, 32] s0) => (s16) {{ {layers} }}", w=normal(32, 32)))
+    onnx.save(onnx_model(f"(float[8, 32] s0) => (s16) {{ {layers} }}", w=normal(32, 32)), path := tmp_path / "m.onnx")
+    found = relaxvm.verify(path, reproducer=tmp_path / "absent")
     assert_passes(found)
     assert found.output_error > 0.1
-    assert "rounding that grows" in found.summary()
+    assert "rounding that grows" in found.summary() and not (tmp_path / "absent").exists()
+    lenient, strict = command("verify", path), command("verify", path, "--strict", "--all")
+    assert (lenient.returncode, strict.returncode, lenient.stdout.startswith("OUTPUTS DIFFER")) == (0, 1, True)
+    assert (lenient.stdout.count(" ok "), strict.stdout.count(" ok ")) == (4, 16)
 
 
 @pytest.mark.parametrize(("dtype", "offset"), [("float32", 1e4), ("float16", 100)])
@@ -178,16 +184,71 @@ def test_infinities_that_the_reference_has_too_are_no_fault():
     assert_passes(relaxvm.verify(onnx_model(text, one=np.float32(1), low=np.float32(-np.inf))))
 
 
-def test_a_fault_inside_a_loop_is_put_down_to_the_first_call_after_it():
-    def model(step):
-        text = f"""(float[4] x) => (y) {{
-            s = Loop(two, , x) <body = b (int64 i, bool c, float[4] t) => (bool d, float[4] u) {{
-            d = Identity(c)  u = {step}(t) }}>  y = Neg(s) }}"""
-        return onnx_model(text, two=2)
+def looping(body, state="float[4, 8] t"):
+    return f"Loop(three, , x) <body = b (int64 i, bool c, {state}) => (bool d, u) {{ d = Identity(c)  {body} }}>"
 
-    assert relaxvm.verify(model("Tanh")).culprit is None
-    found = relaxvm.verify(model("Tanh"), reference=model("Sin"))
-    assert (found.culprit.nodes, found.culprit.unchecked_before) == (["y"], ["tanh", "tanh"])
+
+STEP = "p = MatMul(t, w)  q = Softmax(p)  u = {}(q)"
+BRANCH = "If(positive) <then_branch = a () => (v) {{ v = {} }}, else_branch = b () => (v) {{ v = Exp({}) }}>"
+CONTROL_FLOW = {
+    "loop": f"y = {looping(STEP)}",
+    "scan": "s, y = Scan(w, x) <num_scan_inputs = 1, scan_input_directions = [1], body = b (m, t) => (n, u) {{ "
+    f"n = Sin(m)  {STEP.replace('(t, w)', '(t, m)')} }}}}>",
+    "branch": "e = Exp(x)  s = ReduceSum<keepdims = 0>(e)  positive = Greater(s, zero)  y = "
+    + BRANCH.format("{}(e)", "x"),
+    "branch in a loop": "y = "
+    + looping("k = Mod(i, two)  positive = Cast<to = 9>(k)  p = Softmax(t)  u = " + BRANCH.format("{}(p)", "p")),
+    "two loops with the same names": f"s = {looping(STEP.format('Cos'))}  y = {looping(STEP).replace(', x)', ', s)')}",
+    "a state that gains an axis": "z = ReduceSum<keepdims = 0>(x)  y = "
+    + looping("p = Add(t, x)  q = Softmax(p)  u = {}(q)", "t").replace(", x) <", ", z) <"),
+}
+
+
+def controlled(kind, operator):
+    body = CONTROL_FLOW[kind].replace("{}", operator).replace("{{", "{").replace("}}", "}")
+    return onnx_model(f"(float[4, 8] x) => (y) {{ {body} }}", w=normal(8, 8), two=2, three=3, zero=np.float32(0))
+
+
+@pytest.mark.parametrize("kind", CONTROL_FLOW)
+def test_a_fault_inside_control_flow_is_named_and_reproduced(kind, tmp_path):
+    sound = relaxvm.verify(controlled(kind, "Tanh"))
+    assert (sound.verdict, {call.verdict for call in sound.calls if "tanh" in call.name}) == ("OK", {"ok"})
+    found = relaxvm.verify(controlled(kind, "Tanh"), reference=controlled(kind, "Sin"), reproducer=tmp_path)
+    assert {call.name for call in found.calls if call.is_faulty} <= {
+        call.name for call in found.calls if "tanh" in call.name
+    }
+    assert found.culprit.iteration == 0 and len(onnx.load(tmp_path / "model.onnx").graph.node) <= 3
+    again = command(*shlex.split(found.notes[0].rpartition("relaxvm ")[2]))
+    assert (again.returncode, again.stdout.startswith("WRONG. Culprit: call 0, ")) == (1, True), again
+
+
+def test_a_kernel_that_goes_wrong_in_a_later_iteration_has_a_reproducer_that_shows_it(monkeypatch, tmp_path):
+    model = onnx_model(
+        f"(float[4, 8] x) => (y) {{ y = {looping('p = MatMul(t, w)  u = Softsign(p)')} }}", w=normal(8, 8), three=3
+    )
+    inputs = {"x": normal(4, 8) / 1e3}
+    with monkeypatch.context() as patch:  # values grow, and only in the last iteration are some over 0.02
+        patch.setitem(registry.USER_OPERATORS, "Softsign", {1: lambda x: x / (1 + ir.minimum(abs(x), 0.02))})
+        onnx.save(model, tmp_path / "whole.onnx")
+        np.savez(tmp_path / "x.npz", **inputs)
+        result = command(
+            "verify", tmp_path / "whole.onnx", "--inputs", tmp_path / "x.npz", "--reproducer", tmp_path / "r"
+        )
+        assert (result.returncode, "(p, u), in iteration 2" in result.stdout.splitlines()[0]) == (1, True), result
+        small = "verify", tmp_path / "r" / "model.onnx", "--inputs", tmp_path / "r" / "inputs.npz"
+        assert command(*small).returncode == 1
+    assert command(*small).returncode == 0
+    assert [node.op_type for node in onnx.load(tmp_path / "r" / "model.onnx").graph.node] == ["MatMul", "Softsign"]
+    actual, expected = (np.load(tmp_path / "r" / f"{name}.npz")["u"] for name in ("actual", "expected"))
+    assert np.abs(actual - expected).max() > 1e-4
+
+
+def test_a_fault_that_has_no_reference_is_put_down_to_the_next_call():
+    ours = onnx_model("(float[4, 8] x) => (y) { a = Softmax(x)  y = Softmax<axis = 0>(a) }")
+    found = relaxvm.verify(
+        ours, reference=onnx_model("(float[4, 8] x) => (y) { b = Exp(x)  y = Softmax<axis = 0>(b) }")
+    )
+    assert (found.culprit.nodes, found.culprit.unchecked_before) == (["y"], ["softmax"])
     assert "may be in calls just before it" in found.summary()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from relaxvm.codegen.bytecode.control_flow import CONTROL_FLOW
 from relaxvm.codegen.bytecode.memory_plan import Slot, plan_memory
+from relaxvm.codegen.bytecode.size_names import SizeNames
 from relaxvm.codegen.bytecode.writer import ConstantPool, Writer
 from relaxvm.codegen.kernels import debug_info
 from relaxvm.codegen.kernels.table import KernelTable
@@ -29,21 +30,24 @@ from relaxvm.vm.labels import Labels
 
 
 def emit_function(function: graph.Function, kernels: KernelTable, constants: ConstantPool) -> Function:
-    body = function.body
-    inputs = tuple(_spec(param.name, param.type) for param in body.params)
-    outputs = tuple(_spec(name, value.type) for name, value in zip(function.result_names, body.results, strict=True))
+    body, sizes = function.body, SizeNames(function)
+    inputs = tuple(_spec(param.name, param.type, sizes) for param in body.params)
+    outputs = tuple(
+        _spec(name, value.type, sizes) for name, value in zip(function.result_names, body.results, strict=True)
+    )
     emitter = _Emitter(function.name, kernels, constants, set(body.defines))
+    kernels.debug_info.layers |= function.layers
     params = [emitter.register() for _ in body.params]
     tensors = {r: param for r, param in zip(params, body.params, strict=True) if isinstance(param.type, TensorType)}
     names = _distinct_names(body.defines)
-    shapes = [[param.name, [names.get(size, _describe(size)) for size in param.shape]] for param in tensors.values()]
+    shapes = [[param.name, [names.get(size) or sizes.axis(size) for size in param.shape]] for param in tensors.values()]
     emitter.builtin("check_inputs", Literal(shapes), *tensors)
     emitter.bind(body.params, params)
     results = emitter.region(body)
     emitter.code.append(Ret(tuple(results)))
     labelled = function.result_labels
     named = tuple(Labels(at, *labelled[spec.name]) for at, spec in enumerate(outputs) if spec.name in labelled)
-    registers, code, storages = emitter.register().number, tuple(emitter.code), tuple(emitter.storages)
+    registers, code, storages = emitter.register().number, tuple(emitter.code), tuple(map(sizes.storage, emitter.slots))
     axes = tuple(map(tuple, function.broadcast_axes))
     return Function(function.name, inputs, outputs, registers, code, storages, named, axes, function.state)
 
@@ -57,22 +61,18 @@ def _distinct_names(symbols: Sequence[Symbol]) -> dict[Dim, str]:
     return {symbol: name for name, symbol in owners.items()}
 
 
-def _describe(size: Dim) -> int | str:
-    return size if isinstance(size, int) else str(size)
-
-
-def _spec(name: str, type: Type) -> TensorSpec:
+def _spec(name: str, type: Type, sizes: SizeNames) -> TensorSpec:
     if isinstance(type, Container):
         return TensorSpec(name, *type.described())
     assert isinstance(type, TensorType)
-    return TensorSpec(name, type.dtype, tuple(map(_describe, type.shape)))
+    return TensorSpec(name, type.dtype, tuple(map(sizes.axis, type.shape)))
 
 
 class _Emitter(Writer):
     def __init__(self, name: str, kernels: KernelTable, constants: ConstantPool, input_symbols: set[Symbol]) -> None:
         super().__init__(name, constants)
         self.kernels, self.input_symbols = kernels, input_symbols
-        self.storages: list[int | str] = []
+        self.slots: list[Slot] = []  # of the intermediates
 
     def region(self, region: Region, storages: Sequence[Operand] = ()) -> list[Operand]:
         slots = plan_memory(region)
@@ -94,7 +94,7 @@ class _Emitter(Writer):
             size = self.dim(slot.size)
             if slot.is_shared:
                 self.known[slot] = self.builtin("alloc_storage", size, self.here(), blame=True)
-                self.storages.append(_describe(slot.size))
+                self.slots.append(slot)
             else:
                 self.known[slot] = self.builtin("alloc_storage", size, blame=True)
         return self.builtin("alloc_tensor", self.known[slot], Literal(value.dtype), self.shape(value.shape))

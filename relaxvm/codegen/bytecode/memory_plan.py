@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from relaxvm.ir import dims, ops
 from relaxvm.ir.dims import Dim, Symbol
 from relaxvm.ir.graph import Region, Value
+from relaxvm.ir.types import TensorType
 
 
 @dataclass(eq=False)
@@ -14,6 +15,7 @@ class Slot:
     """A storage. It is allocated just before its first use, so its size may mention no later symbol."""
 
     size: Dim
+    largest: TensorType  # of those that it holds, at typical sizes
     later_symbols: set[Symbol]
     is_shared: bool  # false if its value escapes the region, and so may not be overwritten
 
@@ -53,7 +55,9 @@ def plan_memory(region: Region) -> dict[Value, Slot]:
             size, is_shared = whole.tensor.nbytes, whole not in escaping
             if whole not in slots:
                 reused = _reuse(free, size) if is_shared else None
-                slots[whole] = reused or Slot(size, later_symbols, is_shared)
+                slots[whole] = reused or Slot(size, whole.tensor, later_symbols, is_shared)
+                if reused and dims.estimate(size) > dims.estimate(reused.largest.nbytes):
+                    reused.largest = whole.tensor
             slots[node.output] = slots[whole]
         for slot in (slots[value] for value in dying.get(position, [])):
             if slot.is_shared:

@@ -15,6 +15,7 @@ from relaxvm.codegen.cpu.dot_instructions import EXTENSIONS, Extension
 from relaxvm.codegen.cpu.isa import Cpu
 from relaxvm.codegen.cpu.llvm.backend import meanwhile, on_all_cores
 from relaxvm.codegen.cpu.llvm.compiler import Compiler, compiler_for
+from relaxvm.codegen.cpu.outline import outline
 from relaxvm.codegen.cpu.templates import TEMPLATES, conv_chain, planar
 from relaxvm.codegen.kernels.target import Dump, MachineCode, Pass, Progress, Target
 from relaxvm.codegen.tir import nodes as tir
@@ -92,6 +93,9 @@ class CpuTarget(Cpu, Target):
 
     def builder(self, kernel: tir.Kernel) -> CpuBuilder:
         return CpuBuilder(kernel, self)
+
+    def outline(self, kernel: tir.Kernel) -> list[Any]:
+        return outline(kernel, self)
 
     def launch_operands(self, kernel: tir.Kernel) -> Sequence[Dim]:
         return [scratch_bytes(kernel.scratch)]

@@ -9,6 +9,7 @@ from relaxvm import dtypes
 from relaxvm.ir import dims, ops
 from relaxvm.ir.dims import Apply, Dim, Symbol
 from relaxvm.ir.graph import Node, Region, Value
+from relaxvm.ir.primitive import Kind
 from relaxvm.ir.printer import format_attribute
 from relaxvm.ir.types import TensorType
 from relaxvm.vm.format.debug_info import QUANTIZED, Formula
@@ -32,6 +33,11 @@ def tensors_held(value: Value, symbols: Sequence[Symbol]) -> list[Any]:
         for name, steps in value.provenance
         if dims.symbols_of(size for _, sizes in steps for size in sizes) <= {*symbols}
     ]
+
+
+def rearrangements(group: Region) -> list[str]:
+    moves = (node for node in group.nodes if node.op.kind is Kind.INJECTIVE and node.inputs)
+    return list(dict.fromkeys(node.label for node in moves if node.op not in (ops.UNPACK, ops.PLACE)))
 
 
 def kernel_precisions(group: Region) -> list[str]:

@@ -100,17 +100,17 @@ def is_even(dim: Dim, outer: Symbol, inner: Symbol) -> bool:
     return stride is not None and dims.stride_of(dim, outer) == stride * _size(inner)
 
 
-def _divisions(dim: Dim) -> Iterator[Apply]:
+def divisions_in(dim: Dim) -> Iterator[Apply]:
     for atom in (atom for monomial in dims.terms(dim) for atom in monomial if isinstance(atom, Apply)):
         for arg in atom.args:
-            yield from _divisions(arg)
+            yield from divisions_in(arg)
         if atom.function in ("floordiv", "mod"):
             yield atom
 
 
 def _split(factors: list[Symbol], indices: Iterable[Dim]) -> bool:
     """Splits one of an axis's factors in two, if an index divides it evenly. Returns whether it did."""
-    divisions = sorted({division for dim in indices for division in _divisions(dim)}, key=lambda atom: atom.key)
+    divisions = sorted({division for dim in indices for division in divisions_in(dim)}, key=lambda atom: atom.key)
     for place, symbol in enumerate(factors):
         for dividend, divisor in (division.args for division in divisions):
             stride = dims.stride_of(dividend, symbol)

@@ -121,6 +121,8 @@ class KernelTable:
             _saving(workload.anchor),
         )
         self.debug_info.precisions[kernel.name] = debug_info.kernel_precisions(group)
+        self.debug_info.outlines[kernel.name] = self.target.outline(kernel)
+        self.debug_info.rearrangements[kernel.name] = debug_info.rearrangements(group)
         loop = kernel.body[-1]
         assert isinstance(loop, For)
         self.debug_info.items[kernel.name] = debug_info.formula(loop.stop, [*symbols, THREADS])

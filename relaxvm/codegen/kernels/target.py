@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from relaxvm.codegen.kernels.settings import forced
 from relaxvm.codegen.kernels.template import Template
@@ -100,6 +100,10 @@ class Target(ABC):
     @abstractmethod
     def compile(self, kernels: Iterable[tir.Kernel], write: Dump, report: Progress) -> MachineCode:
         """The kernels are written as they are asked for, so it may compile the first ones meanwhile."""
+
+    def outline(self, kernel: tir.Kernel) -> list[Any]:
+        """For `DebugInfo.outlines`."""
+        return []
 
     def select_templates(self, region: Region, avoid: Collection[str] = (), as_released: bool = False) -> None:
         """Stores the choice on each anchor. Templates named in `avoid` are used only where they are forced."""

@@ -38,6 +38,7 @@ from relaxvm.frontend.onnx.model_file import (
     tensors_inside,
     with_functions_inlined,
 )
+from relaxvm.frontend.onnx.names import declared_sizes, label_sizes, layers_of, name_results, name_values, prefix_for
 from relaxvm.frontend.onnx.operators.control import Subgraph
 from relaxvm.frontend.onnx.order import graphs_of, in_order, names_read, source_of
 from relaxvm.frontend.onnx.paths import Fatal, Path, Scope
@@ -45,10 +46,10 @@ from relaxvm.frontend.onnx.signature import input_types
 from relaxvm.frontend.onnx.tensors import TensorReader
 from relaxvm.frontend.onnx.walker import Split, Walker
 from relaxvm.frontend.registry import OFFLOAD_ADVICE, Converter
-from relaxvm.ir import ops, provenance
+from relaxvm.ir import ops
 from relaxvm.ir.builder import adopt, as_value, attributed_to, checking, tentatively
 from relaxvm.ir.dims import Symbol
-from relaxvm.ir.graph import Provenance, Value
+from relaxvm.ir.graph import Value
 from relaxvm.ir.module import Module
 from relaxvm.ir.types import Container, symbols_in
 from relaxvm.state import named_pairs
@@ -90,7 +91,8 @@ def import_model(
     outputs = [output.name for output in model.graph.output]
     kept = () if state is None else named_pairs(state, inputs, outputs)
     function = trace_main(inputs, functools.partial(importer.main, model.graph), kept)
-    function.result_names = outputs
+    function.result_names, function.layers = outputs, layers_of(model.graph)
+    function.declared_sizes = {output.name: declared_sizes(output) for output in model.graph.output}
     for output, value in zip(model.graph.output, function.body.results, strict=True):
         held = _held(value)
         computed = held.dtype if held.is_tensor else held
@@ -139,7 +141,7 @@ class _Importer:
         def convert(node: onnx.NodeProto, path: Path) -> Path | None:
             branch = self._node(node, path)
             if path is not trunk and branch is None:
-                _name_values({name: path.scope[name] for name in node.output if name})
+                name_values({name: path.scope[name] for name in node.output if name})
             return branch
 
         joined: dict[int, Value] = {}
@@ -149,12 +151,13 @@ class _Importer:
             joined.update(zip(positions, _joined(split, trunk, [outputs[at] for at in positions]), strict=True))
         trunk.scope.update({outputs[position]: value for position, value in joined.items()})
         trunk.draft.commit()
-        _name_values(trunk.scope)
+        name_values(trunk.scope)
         return [joined[at] if at in joined else _find(trunk.scope, name) for at, name in enumerate(outputs)]
 
-    def _body(self, graph: onnx.GraphProto, outer: Scope, newest: Symbol, *args: Any) -> list[Value]:
+    def _body(self, prefix: str, graph: onnx.GraphProto, outer: Scope, newest: Symbol, *args: Any) -> list[Value]:
         outputs = [output.name for output in graph.output]
         scope = self._with_fixed_ranks(in_order(graph.node), self._scope_of(graph, outer, args), outputs, newest)
+        name_results(prefix, graph, scope)
         return [_find(scope, name) for name in outputs]
 
     def _with_fixed_ranks(
@@ -169,8 +172,9 @@ class _Importer:
         trunk.draft.commit()
         return trunk.scope
 
-    def _branch(self, node: onnx.NodeProto, graph: onnx.GraphProto, trunk: Path) -> Path:
+    def _branch(self, node: onnx.NodeProto, branch: Subgraph, trunk: Path) -> Path:
         """Converts the branch that an If takes. Same-named axes that meet only in it must agree only there."""
+        graph = branch.graph
         nodes, outputs = in_order(graph.node), [output.name for output in graph.output]
         if len(outputs) < len(node.output):
             raise Fatal(f"it has {len(node.output)} outputs, but its branch '{graph.name}' has {len(outputs)}")
@@ -192,6 +196,7 @@ class _Importer:
                 break
             merges = found
         for leaf in root.leaves():
+            name_results(branch.prefix, graph, leaf.scope)
             with leaf.active():
                 pairs = zip(node.output, outputs, strict=False)
                 results = {name: self._renamed(leaf.scope, inner, name) for name, inner in pairs if name}
@@ -232,7 +237,7 @@ class _Importer:
     def _node(self, node: onnx.NodeProto, path: Path) -> Path | None:
         try:
             branch = self._convert_or_offload(node, path.scope)
-            return None if branch is None else self._branch(node, branch.graph, path)
+            return None if branch is None else self._branch(node, branch, path)
         except Error as error:
             raise _reworded(error, f"{source_of(node)}: {error}") from error.__cause__
 
@@ -302,10 +307,11 @@ class _Importer:
                 raise Fatal(f"its output '{name}' is not supported")
             if name:
                 scope[name] = ops.with_short_sizes(results[position])
+                label_sizes(str(name), scope[name], self.input_symbols)
         return None
 
     def _call(self, converter: Converter, node: onnx.NodeProto, inputs: Sequence[Any], scope: Scope) -> Any:
-        attributes = {attribute.name: self._attribute(attribute, scope) for attribute in public_attributes(node)}
+        attributes = {attribute.name: self._attribute(node, attribute, scope) for attribute in public_attributes(node)}
         signature = signature_of(converter)
         if "outputs" in signature.parameters:
             attributes["outputs"] = len(node.output)
@@ -328,9 +334,12 @@ class _Importer:
         own = inner._with_fixed_ranks(body.node, own, body.output, Symbol("newest"))
         return [own[name] for name in body.output]
 
-    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
+    def _attribute(self, node: onnx.NodeProto, attribute: AttributeProto, scope: Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
-            return Subgraph(attribute.g, functools.partial(self._body, attribute.g, scope, Symbol("newest")))
+            prefix = prefix_for(node, attribute.name)
+            return Subgraph(
+                attribute.g, prefix, functools.partial(self._body, prefix, attribute.g, scope, Symbol("newest"))
+            )
         if attribute.type == AttributeProto.TENSOR:
             return self._constant(attribute.t)
         if attribute.type == AttributeProto.SPARSE_TENSOR:
@@ -347,13 +356,6 @@ def _find(scope: Scope, name: str) -> Value:
     if not isinstance(value := scope[name], Value):
         raise Fatal(f"'{name}' is of a type that is not supported, so only offloaded nodes can read it")
     return value
-
-
-def _name_values(values: Mapping[str, object]) -> None:
-    """Records which of the model's tensors they are, for `verify`."""
-    for name, value in values.items():
-        if isinstance(value, Value):
-            provenance.add(value, [Provenance(str(name))])
 
 
 def _inputs_of(node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import logging
 import re
 import warnings
@@ -11,20 +10,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import onnx
+import torch
 
 from relaxvm.errors import Error
 from relaxvm.frontend.onnx.model_file import all_nodes
+from relaxvm.frontend.onnx.names import scopes_of
+from relaxvm.frontend.pytorch.decompositions import decomposed, dropped_argument
 from relaxvm.frontend.pytorch.guards import add_guards
-from relaxvm.frontend.pytorch.program import TorchProgram, module_name, require_pytorch
+from relaxvm.frontend.pytorch.program import TorchProgram, module_name
 from relaxvm.ir.module import Module
 
 
 def import_program(program: TorchProgram, import_onnx: Callable[[onnx.ModelProto], Module]) -> Module:
     with _quietly():
         translation = _translated(program.export())
-    decomposed = translation.exported_program
-    nodes = _nodes_by_name(decomposed)
-    _check_meaning(decomposed, nodes)
+    nodes = _nodes_by_name(translation.exported_program)
+    _check_meaning(translation.exported_program, nodes)
     model = translation.model_proto
     _name_nodes(model, nodes)
     _name_dimensions(model.graph)
@@ -53,8 +54,8 @@ def _nodes_by_name(exported: Any) -> dict[str, Any]:
 
 
 def _translated(exported: Any) -> Any:
-    torch = require_pytorch()
     try:
+        exported = decomposed(exported, _nodes_by_name(exported).values())
         return torch.onnx.export(exported, dynamo=True, optimize=False, verbose=False)
     except Exception as error:  # PyTorch raises many kinds
         cause: BaseException = error
@@ -64,8 +65,12 @@ def _translated(exported: Any) -> Any:
         if not (failed := re.search(r"translating node .*?target=torch\.ops\.([\w.]+)", str(error.__cause__))):
             raise Error(f"PyTorch cannot translate the program to ONNX: {reason}") from error
         users = (node for node in _nodes_by_name(exported).values() if str(node.target) == failed[1])
-        place = "".join(f", in the module '{name}'," for name in [*filter(None, map(module_name, users))][:1])
-        raise Error(f"the operator {failed[1]}{place} is not supported: {reason}") from error
+        operator = next(map(_described, users), f"the operator {failed[1]}")
+        raise Error(f"{operator} is not supported: {reason}") from error
+
+
+def _described(node: Any) -> str:
+    return f"the operator {node.target}" + (f", in the module '{module_name(node)}'," if module_name(node) else "")
 
 
 def _check_meaning(exported: Any, nodes: dict[str, Any]) -> None:
@@ -77,10 +82,12 @@ def _check_meaning(exported: Any, nodes: dict[str, Any]) -> None:
                 "call model.eval() before exporting, or return the new value"
             )
     for node in nodes.values():
+        if argument := dropped_argument(node):
+            raise Error(f"{_described(node)} is not supported with that value of {argument}")
         if "as_strided" in str(node.target):
             base = node.args[0].meta["val"]
             if not base.is_contiguous() or base.storage_offset() != 0:
-                raise Error(f"{node.target} in '{module_name(node)}' is supported only on a contiguous tensor")
+                raise Error(f"{_described(node)} is supported only on a contiguous tensor")
 
 
 def _name_nodes(model: onnx.ModelProto, nodes: dict[str, Any]) -> None:
@@ -88,8 +95,7 @@ def _name_nodes(model: onnx.ModelProto, nodes: dict[str, Any]) -> None:
     modules = {name: module_name(node) for name, node in nodes.items() if node.op == "call_function"}
     parents = {"", *(module[:dot] for module in modules.values() for dot, char in enumerate(module) if char == ".")}
     for node in all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
-        scopes = next((item.value for item in node.metadata_props if item.key == "pkg.torch.onnx.name_scopes"), "['']")
-        if (module := modules.get(origin := ast.literal_eval(scopes)[-1])) is not None:
+        if (module := modules.get(origin := "".join(scopes_of(node)[-1:]))) is not None:
             node.name = f"{module}.{origin}".removeprefix(".") if module in parents else module
 
 

@@ -123,7 +123,8 @@ class Atom(Symbolic):
 
 
 class Symbol(Atom):
-    """A variable with `least <= value < limit`, unless it is `signed`. Its name is only a label.
+    """A variable with `least <= value < limit`, unless it is `signed`. Its name is part of tuning keys, and its label
+    is what people see.
 
     One with a limit is an index. It has a value only where that limit is positive.
     """
@@ -131,7 +132,7 @@ class Symbol(Atom):
     def __init__(
         self, name: str, limit: Dim | None = None, *, signed: bool = False, least: int = 0, is_index: bool = False
     ) -> None:
-        self.name = name
+        self.name = self.label = name
         self.limit = limit
         self.is_index = is_index or limit is not None
         self.order = next(_creation_order)

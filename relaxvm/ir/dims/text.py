@@ -21,7 +21,7 @@ def format_dim(dim: Dim, names: Mapping[Symbol, str] | None = None, known: dict[
     if isinstance(dim, int):
         return str(dim)
     if isinstance(dim, Symbol):
-        return dim.name if names is None else names[dim]
+        return dim.label if names is None else names[dim]
     known = {} if known is None else known
 
     def operand(arg: Dim) -> str:

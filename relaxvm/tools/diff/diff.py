@@ -13,8 +13,10 @@ import numpy as np
 from relaxvm import files
 from relaxvm.errors import Error, reporting_out_of_memory
 from relaxvm.tools.diff import levels
-from relaxvm.tools.diff.changes import FASTER, SAME, SLOWER, Change, Diff
+from relaxvm.tools.diff.change import FASTER, SAME, SLOWER, Change
+from relaxvm.tools.diff.findings import Diff
 from relaxvm.tools.diff.matching import Pairing, pair_calls
+from relaxvm.tools.explain.explain import with_bottlenecks
 from relaxvm.tools.inputs import call_to_measure, seeded_inputs
 from relaxvm.vm.executable import Executable, load
 from relaxvm.vm.format import file
@@ -33,6 +35,7 @@ _NEGLIGIBLE_ALONE, _NEGLIGIBLE_TOGETHER = 0.002, 0.01
 _VMS_PER_SERIES = 4
 _MEMORY_BOUND_PERCENT = 50
 _MAX_SERIES = 4
+_MOSTLY_UNMATCHED, _NOTHING_MATCHED = 0.5, 0.9  # shares of both sides' kernel time
 
 Round = list[Report]  # a profile of each side, taken one right after the other
 
@@ -85,7 +88,17 @@ def _change(pairing: Pairing, before: Report, after: Report, old_us: float, new_
     new_name = " + ".join(_names(after.calls, pairing.after))
     calls, positions = (after.calls, pairing.after) if pairing.after else (before.calls, pairing.before)
     nodes = dict.fromkeys(node for position in positions for node in metrics.nodes_of(calls[position]))
-    return Change(new_name or old_name, old_name, list(nodes), float(old_us), float(new_us), float(noise_us))
+    change = Change(new_name or old_name, old_name, list(nodes), float(old_us), float(new_us), float(noise_us))
+    old, new = _limits(before.calls, pairing.before), _limits(after.calls, pairing.after)
+    if old is not None and new is not None:
+        change.new_limits, change.lifted_limits = sorted(new - old), sorted(old - new)
+    return change
+
+
+def _limits(calls: Sequence[Row], positions: Sequence[int]) -> set[str] | None:
+    """None if the profile does not say."""
+    texts = [str(calls[position][metrics.LIMITS]) for position in positions if metrics.LIMITS in calls[position]]
+    return {name for text in texts for name in metrics.split_names(text)} if texts or not positions else None
 
 
 def _judge(changes: Sequence[Change], threshold: float) -> None:
@@ -103,13 +116,32 @@ def _judge(changes: Sequence[Change], threshold: float) -> None:
                 change.verdict = verdict
 
 
-def _ranked(changes: Sequence[Change], notes: Sequence[str]) -> Diff:
-    return Diff(sorted(changes, key=lambda change: -change.lost_us), list(notes))
+def _found(changes: Sequence[Change], pairings: Sequence[Pairing], sides: Round, notes: Sequence[str]) -> Diff:
+    leftovers = next((pairing for pairing in pairings if not pairing.is_matched), Pairing([], []))
+    unmatched = min(map(_share_of_kernels, sides, leftovers[:2]))
+    if unmatched >= _NOTHING_MATCHED:
+        for change in changes:
+            change.verdict = SAME
+    elif unmatched >= _MOSTLY_UNMATCHED:
+        notes = [*notes, f"calls that take {unmatched:.0%} of the time match nothing, and are compared as one"]
+    before, after = map(_described, sides, ("before", "after"))
+    ranked = sorted(changes, key=lambda change: -change.lost_us)
+    return Diff(ranked, list(notes), (before, after), unmatched < _NOTHING_MATCHED)
+
+
+def _share_of_kernels(profile: Report, positions: Sequence[int]) -> float:
+    kernels = {position for position, call in enumerate(profile.calls) if not metrics.is_builtin(call)}
+    return _total(profile.calls, [*kernels.intersection(positions)]) / (_total(profile.calls, [*kernels]) or 1)
+
+
+def _described(profile: Report, default: str) -> str:
+    facts = (profile.configuration.get(key) for key in (metrics.MODEL, metrics.TARGET, metrics.DATE))
+    return ", ".join(map(str, filter(None, facts))) or default
 
 
 def _diff_reports(before: Report, after: Report, threshold: float) -> Diff:
-    changes = []
-    for pairing in pair_calls(before.calls, after.calls):
+    changes, pairings = [], pair_calls(before.calls, after.calls)
+    for pairing in pairings:
         old_us = _total(before.calls, pairing.before)
         new_us = _total(after.calls, pairing.after)
         noise_us = math.hypot(_noise(before, pairing.before), _noise(after, pairing.after))
@@ -118,9 +150,11 @@ def _diff_reports(before: Report, after: Report, threshold: float) -> Diff:
     for change in changes:
         change.noise_us = max(change.noise_us, scatter * min(change.before_us, change.after_us))
     _judge(changes, threshold)
-    return _ranked(
-        changes, [*_mismatches(_conditions(before), _conditions(after)), *_drift(changes), *_bandwidth(before, after)]
-    )
+    for change, pairing in zip(changes, pairings, strict=True):
+        if pairing.is_matched:
+            change.level, change.difference = levels.first_reported_difference(before, after, pairing)
+    notes = [*_mismatches(_conditions(before), _conditions(after)), *_drift(changes), *_bandwidth(before, after)]
+    return _found(changes, pairings, [before, after], notes)
 
 
 def _noise(profile: Report, positions: Sequence[int]) -> float:
@@ -163,6 +197,7 @@ def _bandwidth(*profiles: Report) -> Iterator[str]:
 def _conditions(profile: Report) -> dict[str, Any]:
     checks = (call for call in profile.calls if call.get(metrics.NAME) == "vm.builtin.check_inputs")
     return {
+        "the target": profile.configuration.get(metrics.TARGET),
         "the number of threads": profile.configuration.get("Number of threads"),
         "the devices": ", ".join(profile.device_metrics),
         "the inputs": next((call.get(metrics.SHAPES) for call in checks), None),
@@ -178,7 +213,10 @@ def _diff_executables(
     before: Executable, after: Executable, threshold: float, inputs: Mapping[str, Any], rounds: int, threads: int | None
 ) -> Diff:
     series = [_profile_interleaved((before, after), inputs, rounds, threads)]
-    old_profile, new_profile = series[0][0]
+    old_profile, new_profile = (
+        with_bottlenecks(profile, VirtualMachine(executable, threads=threads), *call_to_measure(executable, inputs))
+        for profile, executable in zip(series[0][0], (before, after), strict=True)
+    )
     pairings = pair_calls(old_profile.calls, new_profile.calls)
 
     def judged(measured: Sequence[Round], ignore_noise: bool = False) -> list[Change]:
@@ -213,8 +251,8 @@ def _diff_executables(
         new_names = [name for name in _names(new_profile.calls, pairing.after) if new_build.defines(name)]
         if change.verdict != SAME and (old_names or new_names):
             change.level, change.difference = levels.first_difference(old_build, new_build, old_names, new_names)
-    old_target, new_target = before.program.platform.description, after.program.platform.description
-    return _ranked(changes, _mismatches({"the target": old_target}, {"the target": new_target}))
+    notes = _mismatches(_conditions(old_profile), _conditions(new_profile))
+    return _found(changes, pairings, [old_profile, new_profile], notes)
 
 
 def _profile_interleaved(

@@ -13,7 +13,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from relaxvm.tools.diff.matching import Pairing
 from relaxvm.vm.format.program import Program
+from relaxvm.vm.profiling.metrics import CONFIG, NAME, TEMPLATE
+from relaxvm.vm.profiling.report import Report
 
 IDENTICAL = "identical"
 
@@ -34,8 +37,8 @@ class Build:
     def levels(self, names: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
         infos = [self._infos[name] for name in names if name in self._infos]
         yield "graph", [info.graph for info in infos]
-        yield "config", [f"template={info.template},{info.settings}".rstrip(",") for info in infos]
-        yield "TIR", [re.sub(r"^def \w+", "def kernel", info.tir) for info in infos]
+        yield "config", [_config(info.template, info.settings) for info in infos]
+        yield "TIR", [_unnamed(info.tir) for info in infos]
 
     def code(self, name: str) -> list[bytes]:
         """A kernel's code and constants, but not its symbols, whose names depend on the other kernels."""
@@ -83,6 +86,27 @@ def first_difference(
         return IDENTICAL, ""
     listings = _unified([*map(before.listing, old_names)], [*map(after.listing, new_names)])
     return "machine code", listings or "Only constants or addresses differ."
+
+
+def first_reported_difference(before: Report, after: Report, pairing: Pairing) -> tuple[str | None, str]:
+    """Likewise, as far as two explained profiles say."""
+
+    def levels(report: Report, positions: Sequence[int]) -> dict[str, list[str]]:
+        kernels = {str(call.get(NAME)): call for call in map(report.calls.__getitem__, positions) if TEMPLATE in call}
+        configs = [_config(call[TEMPLATE], call.get(CONFIG, "")) for call in kernels.values()]
+        return {"config": configs, "TIR": [_unnamed(report.tir[name]) for name in kernels if name in report.tir]}
+
+    old, new = levels(before, pairing.before), levels(after, pairing.after)
+    level = next((level for level in old if old[level] and new[level] and old[level] != new[level]), None)
+    return level, _unified(old[level], new[level]) if level else ""
+
+
+def _config(template: object, settings: object) -> str:
+    return f"template={template},{settings}".rstrip(",")
+
+
+def _unnamed(tir: str) -> str:
+    return re.sub(r"^def \w+", "def kernel", tir)
 
 
 def _unified(old: Sequence[str], new: Sequence[str]) -> str:

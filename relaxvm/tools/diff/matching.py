@@ -15,6 +15,7 @@ class Pairing(NamedTuple):
 
     before: list[int]
     after: list[int]
+    is_matched: bool = True  # or they are merely what was left
 
 
 class _Item(NamedTuple):
@@ -39,7 +40,7 @@ def pair_calls(before: Sequence[Row], after: Sequence[Row]) -> list[Pairing]:
             else:
                 unpaired += component
     if unpaired:
-        pairings.append(_as_pairing(unpaired))
+        pairings.append(_as_pairing(unpaired)._replace(is_matched=False))
     return pairings
 
 

@@ -8,7 +8,9 @@ tolerance, further runs find how much of its error the last bit of its inputs ac
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+import statistics
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,13 +18,16 @@ import numpy as np
 
 from relaxvm import dtypes
 from relaxvm.errors import Source
+from relaxvm.tools.verify.counterpart import Counterpart
 from relaxvm.tools.verify.findings import Check
-from relaxvm.tools.verify.reference import Counterpart, Reference
+from relaxvm.tools.verify.occurrences import Occurrences
+from relaxvm.tools.verify.reference import Reference
 from relaxvm.vm.builtins import PREFIX
 from relaxvm.vm.bytecode import Call
 from relaxvm.vm.context import Context
 from relaxvm.vm.device import KernelCall
 from relaxvm.vm.format.debug_info import QUANTIZED
+from relaxvm.vm.interpreter import Observer
 from relaxvm.vm.memory import Tensor
 
 
@@ -36,6 +41,7 @@ _FLOAT16 = _Tolerance(1e-2, 1e-2)
 _BFLOAT16 = _Tolerance(5e-2, 5e-2)
 _BOTH_QUANTIZED = _Tolerance(1e-2, 0.1)  # a tie may round either way
 _QUANTIZED_AGAINST_FLOAT = _Tolerance(0.1, 10)  # outliers are clipped on purpose
+_FEWEST_FOR_A_NORM, _SPARSE = 5, 0.2  # tensors; and the share of a tensor's elements that are not zero
 
 
 class Errors(NamedTuple):
@@ -47,6 +53,11 @@ class Errors(NamedTuple):
 class RandomDraw(NamedTuple):
     calls_before: int
     node: Source
+
+
+class Evidence(NamedTuple):
+    counterpart: Counterpart
+    actual: np.ndarray  # in the reference's layout
 
 
 def errors_of(ours: np.ndarray, theirs: np.ndarray) -> Errors:
@@ -62,6 +73,20 @@ def errors_of(ours: np.ndarray, theirs: np.ndarray) -> Errors:
     return Errors(float(relative), float(np.abs(difference).max(initial=0)), 0)
 
 
+def _compare_ranges(checks: Sequence[Check], evidence: Mapping[int, Evidence]) -> None:
+    """A scale that is too large may err no more than a sound one, but it leaves most of the 8-bit range unused.
+
+    How much is usual depends on the inputs and on the calibration, so each tensor is judged against the others. A
+    sparse one responds to few inputs, and may stay low for the rest.
+    """
+    used = {check.number: check.range_used for check in checks if check.range_used}
+    usual = min(statistics.median(used.values()), 1) if len(used) >= _FEWEST_FOR_A_NORM else 1
+    for number, share in used.items():
+        values = evidence[number].counterpart.original
+        is_sparse = np.count_nonzero(values) < _SPARSE * values.size
+        checks[number].scale_excess = usual / share / (2 if is_sparse else 1)
+
+
 class Checker:
     def __init__(
         self,
@@ -73,25 +98,36 @@ class Checker:
         self.checks: list[Check] = []
         self.first_draw: RandomDraw | None = None
         self._context = context
-        self._interpret = partial(context.interpret, context.program.step.name)
         self._reference = reference
         self._user_tolerance = tolerance
         self._save = save
         self._debug_info = context.program.debug_info
-        code = context.program.step.code
-        # These two are keyed by the id of a call instruction.
-        self._held = {id(code[int(position)]): held for position, held in self._debug_info.tensors.items()}
-        self._checked: dict[int, Check] = {}
-        self._unchecked: list[Check] = []  # the calls since the last one that has a counterpart in the reference
+        self.evidence: dict[int, Evidence] = {}  # by the number of a check that may become the culprit
+        self._checked: dict[tuple[int, int], Check] = {}  # by an instruction's id, and how often it has run before
+        self._unchecked: list[str] = []  # the calls since the last one that has a counterpart in the reference
         self._random = np.random.default_rng(0)
+
+    def _interpret(self, inputs: Sequence[Tensor], observer: Observer) -> tuple[Tensor, ...]:
+        step = self._context.program.step
+        self._occurrences, self._runs = Occurrences(step, self._debug_info.tensors, self._reference), Counter[int]()
+        return self._context.interpret(step.name, inputs, observer)
+
+    def _next_key(self, call: Call) -> tuple[int, int]:
+        self._runs[id(call)] += 1
+        return id(call), self._runs[id(call)]
 
     def run_ordinary(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
         """Makes a check for each call, with its accumulated error, and returns the outputs."""
+        if self._reference.inner:
+            self._interpret(inputs, lambda call, _, perform: (perform(), self._occurrences.held_by(call))[0])
+            for name in self._occurrences.ambiguous():
+                del self._reference.inner[name]
         return [result.numpy() for result in self._interpret(inputs, self._observe_ordinary)]
 
     def run_isolated(self, inputs: Sequence[Tensor]) -> None:
         """Fills in each check's own error, and the sensitivity of those that are out of tolerance."""
         suspects = self._isolated_outputs(inputs, perturb=False)
+        _compare_ranges(self.checks, self.evidence)
         if not suspects:
             return
         repeated = self._isolated_outputs(inputs, perturb=False)
@@ -103,8 +139,7 @@ class Checker:
                 self.checks[number].sensitivity = max(errors.relative, errors.worst_element)
 
     def _counterparts(self, call: KernelCall) -> list[Counterpart]:
-        held = self._held.get(id(call.call), ())
-        return Counterpart.find(held, call.numbers, call.tensors[-1].shape, self._reference.tensors)
+        return Counterpart.find(self._occurrences.held_by(call.call), call.numbers, call.tensors[-1].shape)
 
     def _observe_ordinary(self, call: Call, args: list[Any], perform: Callable[[], Any]) -> Any:
         result = perform()
@@ -117,8 +152,8 @@ class Checker:
     def _add_check(self, call: KernelCall) -> None:
         name = call.call.callee
         # Errors of the unchecked calls before it show up here, so their precisions count too.
-        tolerance = self._tolerance([name, *(check.name for check in self._unchecked)])
-        check = Check(len(self.checks), name, [node.name for node in call.call.nodes], *tolerance)
+        tolerance, key = self._tolerance([name, *self._unchecked]), self._next_key(call.call)
+        check = Check(len(self.checks), name, [node.name for node in call.call.nodes], *tolerance, iteration=key[1] - 1)
         self.checks.append(check)
         output = call.tensors[-1].numpy()
         # If the output holds several of the reference's tensors, the worst is reported.
@@ -128,19 +163,22 @@ class Checker:
         if counterpart:
             ours = counterpart.undo_layout(output)
             check.tensor = counterpart.name
-            check.unchecked_before = [item.name for item in self._unchecked]
+            check.unchecked_before = self._unchecked
             check.accumulated_error, _, check.non_finite = errors_of(ours, counterpart.original)
-            self._checked[id(call.call)] = check
+            check.range_used = None if self._reference.is_quantized else counterpart.range_used()
+            if check.range_used is not None or check.non_finite:
+                self.evidence[check.number] = Evidence(counterpart, ours.copy())
+            self._checked[key] = check
             self._unchecked = []
         else:
             ours = self._debug_info.kernels[name].written_slice(output, call.numbers)
             check.non_finite = int((~np.isfinite(ours)).sum())
-            self._unchecked.append(check)
+            self._unchecked.append(name)
         if self._save:
-            key = f"{check.number:04}-{name}"
-            self._save(key, ours)
+            label = f"{check.number:04}-{name}"
+            self._save(label, ours)
             if counterpart:
-                self._save(f"{key}-reference", counterpart.original)
+                self._save(f"{label}-reference", counterpart.original)
 
     def _tolerance(self, kernels: Collection[str]) -> _Tolerance:
         """For the lowest precision that any of these kernels involves."""
@@ -169,12 +207,11 @@ class Checker:
         self, suspects: dict[int, np.ndarray], perturb: bool, call: Call, args: list[Any], perform: Callable[[], Any]
     ) -> Any:
         result = perform()
-        check = self._checked.get(id(call))
-        if check is None:
+        if not call.writes_output:
             return result
         kernel_call = KernelCall.of(call, args)
-        parts = self._counterparts(kernel_call)
-        if not parts:
+        check, parts = self._checked.get(self._next_key(call)), self._counterparts(kernel_call)
+        if check is None or not parts:
             return result
         output = kernel_call.tensors[-1]
         contents = output.numpy().copy()
@@ -188,6 +225,9 @@ class Checker:
             ]
             check.own_error = max(item.relative for item in errors)
             check.worst_element = max(item.worst_element for item in errors)
+            if check.is_faulty:
+                worst = parts[errors.index(max(errors))]
+                self.evidence[check.number] = Evidence(worst, worst.undo_layout(contents).copy())
         if check.is_faulty:
             suspects[check.number] = np.concatenate([contents[part.region].ravel() for part in parts])
         for part, array in zip(parts, expected, strict=True):

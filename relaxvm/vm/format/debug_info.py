@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -61,6 +61,14 @@ class DebugInfo:
     precisions: dict[str, list[str]] = field(default_factory=dict)
     # By the name of a kernel: the items of its parallel loop. The number of threads follows its dynamic sizes.
     items: dict[str, Formula] = field(default_factory=dict)
+    # By the name of a CPU's kernel: a list of ["for", symbol, start, stop, body], ["let", symbol, value],
+    # ["if", what is positive or null, body] and ["run", lanes, active lanes, and how many operations, loads, gathers,
+    # gathers at positions from data, and divisions]. Its indices are numbered after the number of threads.
+    outlines: dict[str, list[Any]] = field(default_factory=dict)
+    # By the name of a kernel: the operations in it that only move elements.
+    rearrangements: dict[str, list[str]] = field(default_factory=dict)
+    # By the name of one of the model's nodes: its layer, as in "encoder.layer.3", if the model says that apart.
+    layers: dict[str, str] = field(default_factory=dict)
 
     def packed(self) -> bytes:
         return zlib.compress(json.dumps(asdict(self)).encode())
@@ -76,7 +84,8 @@ class DebugInfo:
                 kernels[name] = KernelInfo(**fields)
             if "precisions" not in stored:
                 stored["precisions"] = {name: _precisions_in_old_text(info.graph) for name, info in kernels.items()}
-            return DebugInfo(kernels, stored["tensors"], stored["precisions"], stored.get("items", {}))
+            later = (stored.get(key, {}) for key in ("items", "outlines", "rearrangements", "layers"))
+            return DebugInfo(kernels, stored["tensors"], stored["precisions"], *later)
         except (zlib.error, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Error(f"the executable's debug information is damaged ({error!r:.200})") from None
 
@@ -89,7 +98,7 @@ def _precisions_in_old_text(graph: str) -> list[str]:
     return precisions
 
 
-def evaluate(formula: Formula, numbers: Sequence[int]) -> int:
+def evaluate(formula: Formula, numbers: Sequence[int] | Mapping[int, int]) -> int:
     if isinstance(formula, int):
         return formula
     function, *args = formula

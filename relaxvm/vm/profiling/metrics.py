@@ -15,6 +15,7 @@ COUNT = "Count"
 SHAPES = "Argument Shapes"
 SPREAD = "Spread (us)"
 NODES = "Nodes"
+LAYER = "Layer"
 LEADING_COLUMNS = (NAME, DURATION, PERCENT, DEVICE, COUNT, SHAPES)
 
 # The row for the time between calls. Programs tell rows that are not kernels by this prefix.
@@ -26,9 +27,12 @@ BYTES = "Bytes"
 SPEED = "GFLOP/s"
 ROOFLINE = "Roofline (%)"
 TEMPLATE = "Template"
+CONFIG = "Config"
 ITEMS = "Parallel items"
+LIMITS = "Limited by"
 
 # Keys of the configuration.
+MODEL, TARGET, DATE = "Model", "Target", "Date"
 FORMAT = "Report format"  # TVM's reports have none
 PEAK = "Peak GFLOP/s"
 BANDWIDTH = "Bandwidth (GB/s)"
@@ -101,10 +105,8 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
     """The columns that any row has, in the table's order. The nodes come last, because they are long."""
     present = dict.fromkeys(key for row in rows for key in row)
     columns = [key for key in LEADING_COLUMNS if key in present]
-    columns += [key for key in present if key not in LEADING_COLUMNS and key != NODES]
-    if NODES in present:
-        columns.append(NODES)
-    return columns
+    columns += [key for key in present if key not in (*LEADING_COLUMNS, LAYER, NODES)]
+    return columns + [key for key in (LAYER, NODES) if key in present]
 
 
 def aggregation_key(row: Row) -> tuple[Metric | None, ...]:
@@ -125,7 +127,9 @@ def merged(rows: Sequence[Row]) -> Row:
     for key in dict.fromkeys(key for row in rows for key in row):
         values: list[Any] = [row[key] for row in rows if key in row]
         kind = type(values[0])
-        if any(isinstance(value, str) for value in values):
+        if key == LIMITS:
+            result[key] = ", ".join(dict.fromkeys(name for value in values for name in split_names(str(value))))
+        elif any(isinstance(value, str) for value in values):
             result[key] = ", ".join(dict.fromkeys(str(value) for value in values if value != ""))
         elif kind is Ratio:
             result[key] = Ratio(sum(values) / len(values))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from relaxvm.vm.device import HOST, Clock
 from relaxvm.vm.host.context import NativeContext
 from relaxvm.vm.memory import Tensor
 from relaxvm.vm.profiling import metrics
+from relaxvm.vm.profiling.layers import layer_name
 from relaxvm.vm.profiling.metrics import Count, Duration, Percent
 from relaxvm.vm.profiling.report import VERSION, Report
 
@@ -56,19 +58,24 @@ class _Stopwatch:
         return _Run(self._rows, microseconds, host_total)
 
 
-def profile(context: Context, function: Function, args: Sequence[Any], repeat: int, warmup: int) -> Report:
+def profile(context: Context, function: Function, args: Sequence[Any], repeat: int, warmup: int, model: str) -> Report:
     runs = _measure(context, function, args, warmup + repeat)[warmup:]
     rows = runs[-1].rows
     runs = [run for run in runs if run.rows == rows]  # random numbers may take a run down another path
     samples = np.array([run.microseconds for run in runs])
     devices = np.array([context.device.name if call.writes_output else HOST for call, _ in rows], str)
     calls = _rows([call.callee for call, _ in rows], devices, samples)
+    layers = {nodes: layer_name(nodes, context.program.debug_info.layers) for nodes in {call.nodes for call, _ in rows}}
     for (call, shapes), row in zip(rows, calls, strict=True):
+        row[metrics.LAYER] = layers[call.nodes]
         row[metrics.SHAPES] = shapes
         row[metrics.NODES] = metrics.join_names(dict.fromkeys(node.name for node in call.nodes))
     if any(run.host_total for run in runs):
         gaps = np.maximum([run.host_total for run in runs] - samples[:, devices == HOST].sum(axis=1), 0)
-        calls.append(_rows([metrics.OVERHEAD], [HOST], gaps[:, None])[0] | {metrics.SHAPES: "", metrics.NODES: ""})
+        calls.append(
+            _rows([metrics.OVERHEAD], [HOST], gaps[:, None])[0]
+            | dict.fromkeys((metrics.SHAPES, metrics.LAYER, metrics.NODES), "")
+        )
         samples, devices = np.column_stack([samples, gaps]), np.append(devices, HOST)
     totals = {}
     for device in dict.fromkeys([context.device.name, HOST]):
@@ -83,6 +90,9 @@ def profile(context: Context, function: Function, args: Sequence[Any], repeat: i
         "Number of threads": Count(context.device.threads),
         "Executor": "VM",
         "Repeats": Count(len(runs)),
+        metrics.MODEL: model or f"{function.name}({', '.join(spec.name for spec in function.inputs[:4])})",
+        metrics.TARGET: context.program.platform.description,
+        metrics.DATE: datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         metrics.FORMAT: Count(VERSION),
     }
     return Report(calls, totals, configuration)

@@ -17,6 +17,7 @@ from relaxvm.vm.profiling.metrics import (
     DEVICE,
     DURATION,
     FORMAT,
+    MODEL,
     NAME,
     NODES,
     PERCENT,
@@ -64,6 +65,12 @@ class Report:
         from relaxvm.vm.profiling.views.nodes import node_table
 
         return node_table(self, sort)
+
+    def tree(self, least_percent: float = 1) -> str:
+        """The time of each of the model's layers, by its nodes' names. Those under `least_percent` are added up."""
+        from relaxvm.vm.profiling.views.tree import tree
+
+        return tree(self, least_percent)
 
     def trace(self) -> str:
         """Chrome's trace JSON, which Perfetto opens."""
@@ -143,10 +150,12 @@ def read_report(path: files.PathLike) -> Report:
     with files.reading(path) as file:
         data = file.read()
     try:
-        return Report.from_json(data)
+        report = Report.from_json(data)
     except Error as error:
         file_kinds.refuse_known(data, f"'{path}'", "a profile")
         raise Error(f"'{path}' is not a profile that was saved as JSON: {error}") from None
+    report.configuration.setdefault(MODEL, files.as_path(path).name)
+    return report
 
 
 def _encode_row(row: Mapping[str, Metric]) -> dict[str, Any]:

@@ -64,7 +64,8 @@ class Session:
 
         repeat, warmup = timing.check_count("repeat", repeat, 1), timing.check_count("warmup", warmup, 0)
         with self._memory() as memory:
-            return profiler.profile(memory.context, self._step, self._prepare(memory, inputs)[1], repeat, warmup)
+            _, args = self._prepare(memory, inputs)
+            return profiler.profile(memory.context, self._step, args, repeat, warmup, self._contexts.name)
 
     def reset(self) -> None:
         """Goes back to the first state, and frees this one."""

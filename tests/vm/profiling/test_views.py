@@ -1,4 +1,4 @@
-"""Reports as traces, node tables and pages. The pages are opened in a headless browser."""
+"""Reports as traces, node tables, trees and pages. The pages are opened in a headless browser."""
 
 import csv
 import io
@@ -16,27 +16,7 @@ from relaxvm.vm.profiling.metrics import Duration, split_names
 from tests import requirements
 from tests.networks import mobilenet_block
 from tests.support import in_a_new_process, normal, onnx_model
-
-TVM = Report.from_json(Path(__file__).with_name("tvm-resnet18-cudnn.json").read_text())
-SCRIPT = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>\"'</td></svg>"
-HOSTILE = [SCRIPT, "=cmd()", "*/ x; \n#include <evil>\n//"]
-
-
-def hostile_model():
-    """Its nodes, its input and its dimension have names that would be code if they were not escaped."""
-    model = onnx_model(
-        "(float[n, 8] x) => (y) { a = MatMul(x, w)  b = MatMul(a, v)  y = Softmax(b) }", w=normal(8, 9), v=normal(9, 7)
-    )
-    for node, name in zip(model.graph.node, HOSTILE, strict=True):
-        node.name = name
-    model.graph.input[0].name = model.graph.node[0].input[0] = SCRIPT + "x"
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = SCRIPT + HOSTILE[2]
-    return model
-
-
-@pytest.fixture(scope="module")
-def hostile():
-    return relaxvm.explain(VirtualMachine(relaxvm.compile(hostile_model())), "main", normal(3, 8), repeat=1)
+from tests.vm.profiling.samples import HOSTILE, SCRIPT, TVM, hostile_model
 
 
 def test_a_trace_lays_the_calls_end_to_end():
@@ -80,32 +60,34 @@ def test_hostile_names_never_reach_generated_source(target, tmp_path):
     assert not [path for path in tmp_path.rglob("*.t*") if "\n#include" in path.read_text()]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = requirements.chromium()
-    from playwright.sync_api import sync_playwright
+def test_the_tree_adds_up_layers_by_their_nodes_names():
+    def call(nodes, time):
+        return {"Name": "kernel", "Nodes": nodes, "Duration (us)": Duration(time)}
 
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=quiet)
+    layers = [f"/encoder/layer.{number}" for number in range(2)]
+    calls = [call(f"{layer}/attention/MatMul, /Mul, {layer}/attention/Softmax", 300) for layer in layers]
+    calls += [call(f"{layer}/output/dense/MatMul, {layer}/output/Add", 100) for layer in layers]
+    calls += [call("head.0.conv", 194), call("a", 3), call("b", 3)]
+    assert [line.split(maxsplit=3)[1:] for line in Report(calls, {}, {}).tree().splitlines()[1:]] == [
+        ["100.00", "7", "Total"],
+        ["80.00", "4", "encoder"],
+        *(
+            row
+            for n in (0, 1)
+            for row in (["40.00", "2", f"layer.{n}"], ["30.00", "1", "attention"], ["10.00", "1", "output"])
+        ),
+        ["19.40", "1", "head.0/conv"],
+        ["0.60", "2", "(2 smaller)"],
+    ]
 
 
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """A page may fetch nothing, and log no error."""
-    problems, page = [], browser.new_page()
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
-
-    def open_page(html):
-        (tmp_path / "page.html").write_text(html)
-        page.goto((tmp_path / "page.html").as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert not problems
+def test_a_call_belongs_to_the_layer_of_its_product_even_if_only_the_exporters_notes_say_which():
+    model = onnx_model("(float[2, 8] x) => (y) { a = MatMul(x, w)  b = Relu(a)  y = Exp(b) }", w=normal(8, 8))
+    for node, module in zip(model.graph.node, ["block.3.fc", "act", "act"], strict=True):
+        node.name = f"node_{node.op_type}"
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(["", module, node.op_type]))
+    calls = VirtualMachine(relaxvm.compile(model)).profile("main", normal(2, 8)).calls
+    assert [call["Layer"] for call in calls if call["Nodes"]] == ["block.3/fc"]
 
 
 def column(page, number):
@@ -126,7 +108,8 @@ def test_the_profile_page(open_page, tmp_path):
     assert [float(text.replace(",", "")) for text in column(page, 2)] == sorted(durations)
 
     assert page.locator("pre:visible").count() == 0
-    page.locator("#timeline rect", has_text="depthwise.bn").dispatch_event("click")
+    page.locator("#timeline rect", has_text="conv2d_add_clip_conv2d").click()
+    page.wait_for_selector(".open")
     assert "depthwise, depthwise.bn, depthwise.bn.relu6" in page.locator(".open .details").inner_text()
     assert "in parallel(" in page.locator("pre:visible").inner_text()
     page.locator(".open tr").first.click()

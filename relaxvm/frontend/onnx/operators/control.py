@@ -27,6 +27,7 @@ class Subgraph:
     """A graph attribute. Calling it converts its nodes. A converter that returns it is replaced by its nodes."""
 
     graph: onnx.GraphProto
+    prefix: str  # of its tensors' names, for `verify`
     convert: Callable[..., list[Value]]
 
     def __call__(self, *args: Any) -> list[Value]:

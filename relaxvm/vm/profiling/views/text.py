@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from relaxvm.errors import printable
 from relaxvm.vm.profiling import metrics
-from relaxvm.vm.profiling.metrics import COUNT, DURATION, NAME, NODES, PERCENT, Metric, Profile, Row
+from relaxvm.vm.profiling.metrics import COUNT, DURATION, LAYER, NAME, NODES, PERCENT, Metric, Profile, Row
 
 _NODES_WIDTH = 60
 
@@ -21,7 +21,8 @@ def table(profile: Profile, sort: bool, aggregate: bool, col_sums: bool) -> str:
         footer.append(sums | {NAME: "Sum"})
     footer += profile.device_metrics.values()
     always_shown: Row = dict.fromkeys(metrics.LEADING_COLUMNS, "")
-    lines = format_rows(metrics.columns_of([always_shown, *rows, *footer]), rows + footer)
+    columns = [key for key in metrics.columns_of([always_shown, *rows, *footer]) if key != LAYER]  # the tree shows it
+    lines = format_rows(columns, rows + footer)
     lines += ["", "Configuration", "-" * 13]
     lines += [printable(f"{key}: {format_metric(value)}") for key, value in profile.configuration.items()]
     if profile.warnings:
