@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from relaxvm.frontend.pytorch.program import MODULE_KEY, module_name
 
@@ -27,7 +27,9 @@ class Replay(torch.fx.Interpreter):  # type: ignore[misc]
             args, kwargs = self.fetch_args_kwargs_from_env(node)
             if node.target in _VIEWS:  # the graph is pure, so a view may as well copy, whatever the strides
                 product = self._product_of_batches(node.args[0])
-                return (args[0] if product is None else product).reshape(args[1])
+                x, sizes = args[0] if product is None else product, args[1]
+                is_same = x.ndim == len(sizes) and statically_known_true(sym_eq(tuple(x.shape), tuple(sizes)))
+                return x if is_same else x.reshape(sizes)
             return getattr(self, node.op)(node.target, args, kwargs)
 
     def _product_of_batches(self, node: Node) -> Any:

@@ -162,3 +162,12 @@ def test_each_target_gets_its_own_instruction_and_only_integer_models_need_it(
     assert largest == 64 or "vpmaddubsw" not in assembly
     plain = relaxvm.compile(onnx_model("(float[4] x) => (y) { y = Relu(x) }"), f"llvm -mtriple={target}")
     assert {*executable.program.platform.features} - {*plain.program.platform.features} == {feature} - {None}
+
+
+@pytest.mark.parametrize("largest", [127, 64])
+def test_an_unrolled_microkernel_without_vnni_keeps_its_totals_in_registers(largest, tmp_path):
+    model = onnx_model("(uint8[48, 512] x) => (y) { y = MatMulInteger(x, w) }", w=np.full((512, 64), largest, np.int8))
+    relaxvm.compile(model, "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell", dump=tmp_path)
+    (assembly,) = (path.read_text() for path in (tmp_path / "kernels").glob("*.s"))
+    loop = max(assembly.split("\n.LBB"), key=lambda block: block.count("vpmadd"))
+    assert loop.count("vpmadd") >= 32 and not re.search(r"%ymm\d+, -?\d*\(%r[sb]p\)", loop)

@@ -227,6 +227,10 @@ class Assembler:
         """The same integer, by way of an empty piece of assembly that the optimizer cannot see through."""
         return value if width_of(value) else self._call(value.type, 'asm "", "=r,0"', [value])
 
+    def opaque_vector(self, value: LLVMValue) -> LLVMValue:
+        """Likewise, for one of x86's vector registers."""
+        return self._call(value.type, 'asm "", "=v,0"', [value])
+
     def append_basic_block(self, name: str) -> Block:
         self.function.blocks.append(block := Block(f".{name}{next(self._numbers)}"))
         return block

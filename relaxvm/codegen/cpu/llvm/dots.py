@@ -32,7 +32,7 @@ def dot(builder: Builder, cpu: Cpu, dtype: str, left: LLVMValue, right: LLVMValu
     if native.form is Form.ACCUMULATES:
         return builder.external(native.intrinsic, total.type, [total, *operands])
     if native.form is Form.SUMS_TO_INT32:
-        return builder.add(total, builder.external(native.intrinsic, total.type, operands))
+        return _accumulated(builder, total, builder.external(native.intrinsic, total.type, operands))
     halves = builder.external(native.intrinsic, widened(_I16, 2 * lanes), operands)
     return dot(builder, cpu, "int16", halves, builder.splat(constant("int16", 1), 2 * lanes), total)
 
@@ -44,8 +44,13 @@ def half_dot(builder: Builder, cpu: Cpu, dtype: str, left: LLVMValue, right: LLV
         [builder.bitcast(word, widened(I8, 4 * native.lanes)) for word in (left, right)],
         widened(_I16, 2 * native.lanes),
     )
-    sums = builder.add(builder.bitcast(total, halves), builder.external(native.intrinsic, halves, operands))
+    sums = _accumulated(builder, builder.bitcast(total, halves), builder.external(native.intrinsic, halves, operands))
     return builder.bitcast(sums, total.type)
+
+
+def _accumulated(builder: Builder, total: LLVMValue, term: LLVMValue) -> LLVMValue:
+    """LLVM would make a tree of an unrolled loop's additions, whose partial sums do not fit the registers."""
+    return builder.opaque_vector(builder.add(total, term))
 
 
 def _portable_dot(builder: Builder, dtype: str, left: LLVMValue, right: LLVMValue, total: LLVMValue) -> LLVMValue:
