@@ -60,7 +60,7 @@ def test_it_takes_only_what_we_cannot_compile_and_shows_in_the_profile(target, t
 
 
 def test_it_is_never_used_unless_asked_for():
-    with pytest.raises(Error, match=r"com\.microsoft\.BiasGelu: 'g'\n.*offloading to 'onnxruntime'"):
+    with pytest.raises(Error, match=r"com\.microsoft\.BiasGelu: 'g'\n.*onnx_op.*\n.*offloading to 'onnxruntime'"):
         relaxvm.compile(sandwich())
     assert not relaxvm.compile(onnx_model("(float[2] x) => (y) { y = Relu(x) }"), offload=OFFLOAD).program.offloads
 

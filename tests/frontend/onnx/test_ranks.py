@@ -68,7 +68,7 @@ def test_paths_join_again_so_that_many_layers_do_not_multiply():
 
 def test_verify_checks_the_calls_on_a_path():
     model = model_of("(float[n, 1, 3] x) => (float[] y) { s = Squeeze(x)  m = MatMul(s, w)  y = Relu(m) }")
-    assert relaxvm.verify(model, {"x": normal(2, 1, 3)}).summary().startswith("Checked 1 of 1 calls")
+    assert relaxvm.verify(model, {"x": normal(2, 1, 3)}).summary().splitlines()[-1].startswith("Checked 1 of 1 calls")
 
 
 def test_independent_decisions_do_not_multiply():
