@@ -15,6 +15,7 @@ from relaxvm import dtypes
 from relaxvm.errors import Source
 from relaxvm.ir import dims, ops
 from relaxvm.ir.axes import channels_first
+from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.primitive import Kind
 from relaxvm.partition.reads import Reads
@@ -58,10 +59,14 @@ def _is_broadcast_operand(value: Value, product: Node) -> bool:
 
 
 def _is_seldom_broadcast(value: Value, user: Node) -> bool:
-    """Whether it has the shape of the result, unless a dynamic size that meets a fixed one turns out to be 1."""
+    """Whether it has the shape of the result, unless a dynamic size turns out to be 1, which is unlikely."""
     pairs = zip(value.shape, user.output.shape, strict=False)
-    is_alike = all(own == full or (isinstance(full, int) and not isinstance(own, int)) for own, full in pairs)
-    return value.rank == user.output.rank and is_alike
+    return value.rank == user.output.rank and all(own == full or _is_likely_all_of(own, full) for own, full in pairs)
+
+
+def _is_likely_all_of(own: Dim, full: Dim) -> bool:
+    """So it is if the other size is fixed, or comes from the same symbols, as the halves of a split do."""
+    return not isinstance(own, int) and dims.symbols_of([full]) <= dims.symbols_of([own])
 
 
 def _needs_division(reshape: Node, readers: Sequence[Node]) -> bool:
@@ -187,6 +192,8 @@ class _Fusion:
             return outer
         if user.op.kind is not Kind.ANCHOR:
             repeats = user.op.kind is Kind.ELEMENTWISE or user.op.repeats_elements
+            if user.op is ops.BROADCAST and not outer.reads and _is_seldom_broadcast(value, user):
+                repeats = False
             if user.op is ops.GATHER and user.inputs[1].tensor.size == 1 and value is user.inputs[0]:
                 # It is a slice. Released tuning records are for products' kernels that do not treat it as one.
                 repeats = any(member.op.packs_operands for member in outer.members)

@@ -414,6 +414,27 @@ def test_every_version_for_short_dynamic_axes(seed):
             assert_close(run(executable, x, y), run(oracle, x, y), atol=1e-4)
 
 
+def product_of_halves(x):
+    half = (x.shape[2] + 1) // 2
+    return ir.slice_axis(x, 2, 0, half) * ir.slice_axis(x, 2, half, x.shape[2])
+
+
+@pytest.mark.parametrize(
+    ("function", "widths"),
+    [
+        (product_of_halves, [2, 3, 14, 140]),
+        (lambda x: ir.gather(x, np.array([-1, 0, 0]), 2), [1, 2, 3, 4, 5]),
+        (lambda x: ir.cumsum(x, 1), [1, 3, 8, 16, 17, 4200]),
+        (lambda x: ir.pool(ir.unsqueeze(x, [3]), "mean", 3, padding=1), [1, 8, 9, 16, 17, 32, 33]),
+    ],
+)
+def test_versions_for_the_width_that_an_image_turns_out_to_have(function, widths):
+    module = module_of(function, ("float32", ["a", "b", "c"]))
+    executable, oracle = pipeline.build(module, CPUS[len(widths) % 3]), naive(module)
+    for x in (normal(2, 35, width) for width in widths):
+        assert_close(run(executable, x), run(oracle, x), atol=1e-4)
+
+
 @seeds(40)
 def test_chains_of_movement(seed, target):
     draw = random.Random(seed)

@@ -43,10 +43,18 @@ class CpuBuilder(StatementBuilder):
         item = Symbol("item", dims.product(extents))
         with self.nested(For(item, 0, dims.product(extents), [], parallel=True)):
             index = [Symbol("p", extent) if extent != 1 else 0 for extent in extents]
-            for symbol, value in zip(index, dims.unflatten(item, extents), strict=True):
+            for symbol, value in zip(index, self._located(item, extents), strict=True):
                 if isinstance(symbol, Symbol):
                     self.add(Let(symbol, value))
             yield tuple(index)
+
+    def _located(self, item: Dim, extents: Sequence[Dim]) -> Shape:
+        """Dividing by one dynamic extent after another takes half the divisions, which matters to small items."""
+        if len(extents) < 3 or not dims.symbols_of(extents[1:]):
+            return dims.unflatten(item, extents)
+        *outer, last = extents
+        quotient = self.let("outer", item // last)
+        return *self._located(quotient, outer), item - quotient * last
 
     def each_item(self, extents: Sequence[Dim], cycles: Dim) -> AbstractContextManager[Shape]:
         return self.parallel(extents, cycles)

@@ -1,7 +1,7 @@
 """The lines of elements that a reduction, a normalization or a running sum combines, and the ways to vectorize them.
 
 A `Row` is one line, with vectors along it. `Columns` are a block of neighbouring lines, with vectors across them.
-`NarrowColumns` are so few that a vector holds several positions of each.
+A `ColumnVector` is as many as fit a vector. `NarrowColumns` are so few that a vector holds several positions of each.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import TypeVar
 
 from relaxvm import dtypes
 from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
@@ -28,12 +29,14 @@ from relaxvm.ir.scalar import Expr
 
 Term = Callable[[Shape], Expr]  # of a position along a line
 
+E = TypeVar("E", bound=Expr)
+
 _SMALL_TERM = 16  # expressions; a larger one has work enough to hide the latency of the sum
 _SHORT_LINE = 8  # elements, which are all combined in one expression
 _HORIZONTAL_COST = 8  # of combining a vector's lanes, in loads
 _SHORT_ROWS_PER_ITEM, _SHORT_RUNS_PER_PIECE = 16, 256
 _LEAST_ITEM = 512  # elements
-_BLOCK_ELEMENTS, _WIDEST_BLOCK = 1 << 13, 1 << 10
+_BLOCK_ELEMENTS, _WIDEST_BLOCK, _WIDEST_STREAM = 1 << 13, 1 << 10, 1 << 12
 
 
 class Lines:
@@ -57,7 +60,8 @@ class Lines:
         self._across = Axes(kept, lambda line: trace(line, self._along.index))
         self.extents, self.shape = self._along.shape or (1,), self._across.shape or (1,)
         self.length = dims.product(self.extents)
-        self.needs_copy = not self.is_reduction and not (node.op is ops.CUMSUM and self._streams_across())
+        self.is_running = node.op is ops.CUMSUM
+        self.needs_copy = not self.is_reduction and not (self.is_running and self._streams_across())
 
     def read(self, line: Shape, position: Shape) -> Expr:
         return scalar.substitute(self._across.traced[0], self._values(line, position))
@@ -269,6 +273,9 @@ class Columns(Line):
         fitting = _BLOCK_ELEMENTS // lanes // dims.maximum(lines.length, 1)
         most = dims.clamp(fitting, narrowest // lanes, _WIDEST_BLOCK // lanes) * lanes
         *outer_shape, count = lines.shape
+        if lines.is_running and not lines.needs_copy:  # writing a short piece of each row in turn is slow
+            share = dims.product(lines.shape) // (max(k.cpu.threads, 2) * lanes)
+            most = dims.clamp(share, narrowest // lanes, _WIDEST_STREAM // lanes) * lanes
         with k.parallel([*outer_shape, dims.ceildiv(count, most)], _cycles(lines)) as (*outer, block):
             yield cls(k, lines, outer, k.let("first", block * most), most)
 
@@ -278,7 +285,7 @@ class Columns(Line):
     def load(self) -> None:
         self._fill(self.length, lambda at: Element(self.copy((at,)), self.read((at,))))
 
-    def var(self, name: str, value: Expr) -> Load:
+    def var(self, name: str, value: Expr) -> Var | Load:
         place = self.k.scratch(name, value.dtype, self._pitch)[self._column]
         self.assign((place, value))
         return place
@@ -368,6 +375,28 @@ class NarrowColumns(Columns):
         picks = ([row * self._width + at % self._width for at in range(lanes)] for row in range(self._height))
         repeated = [k.var("repeated", Shuffle(total_type, totals, totals, tuple(each)), whole) for each in picks]
         return self.var("total", scalar.cast(combined(combiner, repeated), self.dtype))
+
+
+class ColumnVector(Columns):
+    """They fit one vector, so what is found for each line stays in a register. There is no copy."""
+
+    def var(self, name: str, value: Expr) -> Var:
+        return self.k.var(name, self._in_lanes(value), Lane(self.lanes))
+
+    def assign(self, *pairs: tuple[Var | Load, Expr]) -> None:
+        values = {value: self.var("value", value) for value in dict.fromkeys(value for _, value in pairs)}
+        for place, value in pairs:
+            self.k.assign(self._in_lanes(place), values[value])
+
+    def write_total(self, value: Expr) -> None:
+        self.assign(self.lines.finish(self.index, (0,) * len(self.lines.extents), value))
+
+    def _in_lanes(self, value: E) -> E:
+        return scalar.substitute(value, {self._column: self._lane})
+
+    @cached_property
+    def _lane(self) -> Lane:
+        return Lane(self.lanes, dims.minimum(self._count, self.lanes))
 
 
 def _cycles(lines: Lines) -> Dim:

@@ -20,6 +20,7 @@ Segment = tuple[Dim, Dim, Expr]  # its start, its stop and the value of an eleme
 MOST_INTERLEAVED = 8  # columns
 MOST_UNROLLED = 15  # columns that are made of several short axes, along none of which a vector could run
 _TOO_NARROW_FOR_VECTORS = 3
+_SHORT_ROW, _ROWS_IN_CACHE = 4, 32  # vectors, and how many such rows stay in L1
 _LONGEST_TURNED_STRIDE = 4
 _MOST_SEGMENTS, _LARGEST_SEGMENTED = 6, 48  # each segment of a row repeats some of these expressions
 _MOST_DEINTERLEAVED = 4  # columns; a masked vector for each row is faster than shuffling more of them apart
@@ -84,15 +85,34 @@ class _Plane:
                 lanes *= 2
         unroll = INTERLEAVE if is_long_latency(value) else 1
         if segments := self._few_segments(self.column, self.columns):
-            like, unroll = None, 1
+            self._fill_segments(segments, lanes, None, 1)
+        elif self.rows == 1 or isinstance(self.columns if like is None else like, int):
+            self._fill_segments([(0, self.columns, value)], lanes, like, unroll)
         else:
-            segments = [(0, self.columns, value)]
+            self._fill_rows_of_any_length(lanes, like, unroll)
+
+    def _fill_segments(self, segments: Sequence[Segment], lanes: int, like: Dim | None, unroll: int) -> None:
+        k, destination = self.k, self.sample.destination
         for row in k.range("i", self.rows):
             for start, stop, part in segments:
                 count = stop if start == 0 else dims.maximum(stop - start, 0)
                 for positions, lane in k.vector_groups(count, lanes, like=like, unroll=unroll):
                     places = [{self.row: row, self.column: start + position} for position in positions]
                     k.store_all([scalar.substitute((destination, part), place) for place in places], lane)
+
+    def _fill_rows_of_any_length(self, lanes: int, like: Dim | None, unroll: int) -> None:
+        """Short rows, and the ends of all, go down the plane, since a loop takes longer to start than they do."""
+        k, is_long = self.k, dims.is_less(_SHORT_ROW * lanes - 1, self.columns)
+        whole = self.columns // lanes * lanes
+        with k.if_positive(is_long):
+            self._fill_segments([(0, whole, self.sample.value)], lanes, lanes, unroll)
+        first = k.let("first", is_long * whole)
+        rest = k.let("rest", dims.maximum(self.columns - first, 0))
+        for group in k.range("group", dims.ceildiv(self.rows, _ROWS_IN_CACHE)):
+            top = group * _ROWS_IN_CACHE
+            for position, _ in k.vectors(rest, lanes, like=like):
+                for row in k.range("i", dims.minimum(self.rows, top + _ROWS_IN_CACHE), start=top):
+                    k.assign(*self.element(row, first + position))
 
     def bands(self) -> list[Segment]:
         """A narrow plane's vectors span several rows, so it is cut between rows."""

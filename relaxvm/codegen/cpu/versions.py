@@ -15,7 +15,7 @@ from relaxvm.ir.dims import Apply, Dim, Shape, Symbol
 Sizes = Mapping[Symbol, Dim]
 Version = tuple[Dim, Callable[[CpuBuilder], None]]  # a penalty that is zero where it applies, and what writes it
 
-_NARROW_SIZES = (1, 2, 3, 4)
+NARROW_SIZES = (1, 2, 3, 4)
 
 
 def emit_versions(k: CpuBuilder, versions: Sequence[Version]) -> None:
@@ -61,11 +61,15 @@ def emit_for_likely_sizes(
     likely = workload.assuming(unbroadcast)
     groups = [dims.symbols_of([size]) for size in extents(likely)] if may_have_dynamic_channels(likely) else []
     symbols = dict.fromkeys(symbol for group in groups if len(group) == 1 for symbol in group)
-    narrow: list[dict[Symbol, Dim]] = [{symbol: size} for symbol in symbols for size in _NARROW_SIZES]
+    narrow: list[dict[Symbol, Dim]] = [{symbol: size} for symbol in symbols for size in NARROW_SIZES]
     narrow += [{symbol: dims.minimum(symbol, short)} for symbol in symbols if short]
     guesses = [{symbol: dims.substitute(size, own) for symbol, size in unbroadcast.items()} | own for own in narrow]
-    guesses += [unbroadcast, {}] if unbroadcast else [{}]
+    emit_for_sizes(k, workload, emit, [*guesses, unbroadcast, {}] if unbroadcast else [*guesses, {}])
 
+
+def emit_for_sizes(
+    k: CpuBuilder, workload: Workload, emit: Callable[[CpuBuilder, Workload], None], guesses: Sequence[Sizes]
+) -> None:
     def version(sizes: Sizes) -> Version:
         return sum(_distance(*pair) for pair in sizes.items()), lambda k: emit(k, workload.assuming(sizes))
 
@@ -76,7 +80,7 @@ def may_have_dynamic_channels(workload: Workload) -> bool:
     """Where a tensor's channels are fixed, its dynamic axes are lengths, which are seldom short."""
     shape = (workload.anchor.inputs[0] if workload.anchor else workload.result).shape
     has_fixed_channels = len(shape) < 2 or (isinstance(shape[1], int) and not workload.has_lookups)
-    return not has_fixed_channels and (shape[-1] == 1 or not isinstance(shape[-1], int))
+    return not has_fixed_channels and (shape[-1] == 1 or not isinstance(shape[-1], int) or workload.has_lookups)
 
 
 def _without_broadcasts(workload: Workload) -> dict[Symbol, Dim]:
@@ -97,4 +101,9 @@ def _without_broadcasts(workload: Workload) -> dict[Symbol, Dim]:
             step, start = dims.stride_of(size, symbol), dims.estimate(size, 0)
             if isinstance(step, int) and step > 0 and start <= other and (other - start) % step == 0:
                 guesses.setdefault(symbol, (other - start) // step)
+        elif len(symbols := dims.symbols_of([full])) == 1 and size != full:
+            (symbol,) = symbols  # as between the halves of a split
+            even = {symbol: symbol // 2 * 2}
+            if dims.substitute(size, even) == dims.substitute(full, even):
+                guesses.setdefault(symbol, even[symbol])
     return guesses

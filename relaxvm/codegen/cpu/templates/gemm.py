@@ -242,8 +242,20 @@ class PanelGemm:
 
     def _finish(self, top: Dim, slot: Dim, rows: Dim) -> None:
         """Applies the epilogue to `rows` rows of `totals` from `slot`, and stores them."""
+        if isinstance(self.gemm.columns, int):
+            self._finish_columns(top, slot, rows, self.columns)
+            return
+        with self.k.if_positive(self.columns - self.tile.width + 1):  # a whole panel needs no loop along its rows
+            self._finish_columns(top, slot, rows, self.tile.width)
+        with self.k.if_positive(self.tile.width - self.columns):
+            for column, _ in self.k.vectors(self.columns, self.tile.lanes):
+                for row in self.k.range("row", rows):
+                    total = self.totals[(slot + row) * self.tile.width + column]
+                    self.k.assign(*self.block.finish(top + row, self.first_column + column, total))
+
+    def _finish_columns(self, top: Dim, slot: Dim, rows: Dim, count: Dim) -> None:
         k, tile = self.k, self.tile
-        unroll = tile.vectors if self.columns == tile.width else 1
+        unroll = tile.vectors if count == tile.width else 1
         together = -(-INTERLEAVE // unroll) if is_long_latency(self.sample) else 1
         for number in k.range("row", dims.ceildiv(rows, together)):
             # Past the end, the last row is done again.
@@ -251,7 +263,7 @@ class PanelGemm:
                 number * together,
                 *(k.let("row", dims.clamp(rows - 1, 0, number * together + row)) for row in range(1, together)),
             ]
-            for columns, lane in k.vector_groups(self.columns, tile.lanes, like=self.gemm.columns, unroll=unroll):
+            for columns, lane in k.vector_groups(count, tile.lanes, like=self.gemm.columns, unroll=unroll):
                 cells = [
                     (row, column, self.totals[(slot + row) * tile.width + column])
                     for row in group

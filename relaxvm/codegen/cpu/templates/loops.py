@@ -8,7 +8,7 @@ from functools import partial
 from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.planes import MOST_INTERLEAVED, MOST_UNROLLED, fill_plane, turned_parts
 from relaxvm.codegen.cpu.versions import emit_for_likely_sizes
-from relaxvm.codegen.kernels.loop_nest import LoopNest
+from relaxvm.codegen.kernels.loop_nest import LoopNest, load_strides
 from relaxvm.codegen.kernels.workload import Element, Workload
 from relaxvm.codegen.tir.nodes import Load
 from relaxvm.ir import dims, scalar
@@ -34,7 +34,11 @@ def _inner_extents(workload: Workload) -> Shape:
     across = _axis_to_turn(nest)
     if across is not None:
         return nest.shape[-1], nest.shape[across]
-    return nest.shape[-1:] if nest.shape[-2] != 1 else ()
+    if nest.shape[-2] == 1:
+        return ()
+    if not isinstance(nest.shape[-1], int) or nest.shape[-1] > MOST_INTERLEAVED:
+        return nest.shape[-1:]
+    return tuple(filter(None, load_strides(nest.sample.value, nest.probe[-2])))  # vectors then run down the rows
 
 
 def _fill_blocks(k: CpuBuilder, workload: Workload) -> None:
@@ -55,8 +59,8 @@ def _fill_blocks(k: CpuBuilder, workload: Workload) -> None:
         height = dims.maximum(dims.round_up(budget // dims.clamp(columns, 1, budget), lanes if is_few else 1), 1)
     else:
         # A block of a plane that is narrow one way is longer the other way.
-        height = 4 * lanes * (1 + 7 * dims.is_less(columns, lanes))
-        width = 16 * lanes * (1 + 3 * dims.is_less(rows, lanes))
+        height = 4 * lanes * (1 + 7 * dims.is_less(columns, 2 * lanes + 1))
+        width = 16 * lanes * (1 + 3 * dims.is_less(rows, 2 * lanes + 1))
     if is_few and dims.upper(rows) <= CYCLES_PER_ITEM:
         height = dims.maximum(rows, 1)  # so that their bounds can settle which part of a concatenation each is in
     # Locating an item takes as long as filling a small plane, so an item takes several of those.

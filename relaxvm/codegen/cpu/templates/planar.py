@@ -17,6 +17,7 @@ from relaxvm.codegen.cpu.isa import Cpu
 from relaxvm.codegen.cpu.lines import combined, reduce_along
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.cpu.templates import conv, depthwise_pool
+from relaxvm.codegen.cpu.versions import emit_versions
 from relaxvm.codegen.kernels.settings import forced
 from relaxvm.codegen.kernels.template import Template
 from relaxvm.codegen.kernels.workload import Element, Workload
@@ -44,7 +45,9 @@ Scratch = Callable[..., Load]  # takes an index
 class _Block:
     """One item of the parallel loop: some rows and columns of some groups' planes. A signal is an image of one row."""
 
-    def __init__(self, k: CpuBuilder, workload: Workload, tile_rows: int = 1, tile_vectors: int = 1) -> None:
+    def __init__(
+        self, k: CpuBuilder, workload: Workload, widest: int, tile_rows: int = 1, tile_vectors: int = 1
+    ) -> None:
         node = workload.anchor
         assert node is not None
         self.k, self.workload, self.x = k, workload, workload.operand(node.inputs[0])
@@ -63,15 +66,15 @@ class _Block:
 
         *self.outer_window, self.down, self.across = self.window
         *_, height, width = self.outputs
-        widest = _LONGEST_BLOCK if height == 1 else _WIDEST_BLOCK
         self.tile_width = tile_vectors * self.lanes
         room = _BLOCK_BYTES // dtypes.ITEM_SIZE[self.dtype]
         planes = self.depth * math.prod(axis.size for axis in self.outer_window)
         if self.is_channels_last:
             planes *= self.groups  # a pixel's channels are read and written together
         fitting = k.cpu.l2_bytes // 16 // dims.maximum(planes * self.across.stride * self.down.span, 1)
-        self.widest = dims.round_up(dims.clamp(fitting, 1, widest), self.tile_width)
-        self.width = dims.clamp(dims.round_up(width, self.tile_width), self.tile_width, self.widest)
+        self.width = self.widest = dims.round_up(dims.clamp(fitting, 1, widest), self.tile_width)
+        if widest > 2 * self.lanes:
+            self.width = dims.clamp(dims.round_up(width, self.tile_width), self.tile_width, self.widest)
         self.pitch = dims.round_up(self.across.extent(self.width), self.lanes)
         # Neighbouring blocks copy their overlap twice, so a block is several times as tall as that.
         fewest = max(3 * (self.down.span - self.down.stride) // self.down.stride, 1)
@@ -174,10 +177,22 @@ class _Block:
             fill_plane(self.k, plane[0], plane[1], partial(in_order, position))
 
 
-def pool(k: CpuBuilder, workload: Workload) -> None:
+def _emit(emit: Callable[[CpuBuilder, Workload, int], None], k: CpuBuilder, workload: Workload) -> None:
+    """Images that turn out to be narrow get blocks of a fixed width, whose rows are then at constant offsets."""
+    node = workload.anchor
+    assert node is not None
+    *outer, width = node.output.shape[1:-1] if node.op in ops.CHANNELS_FIRST else node.output.shape[2:]
+    is_flat, lanes = outer[-1:] in ([], [1]), k.cpu.lanes(dtypes.compute_type(node.output.dtype))
+    narrow = [] if is_flat or isinstance(width, int) else [lanes, 2 * lanes]
+    versions = [(dims.is_less(most, width), partial(emit, workload=workload, widest=most)) for most in narrow]
+    widest = _LONGEST_BLOCK if is_flat else _WIDEST_BLOCK
+    emit_versions(k, [*versions, (0, partial(emit, workload=workload, widest=widest))])
+
+
+def pool(k: CpuBuilder, workload: Workload, widest: int) -> None:
     """A large window is separable: it is first combined down each column, and then along each row."""
     assert workload.anchor is not None
-    block, attrs = _Block(k, workload), workload.anchor.attrs
+    block, attrs = _Block(k, workload, widest), workload.anchor.attrs
     combiner, down, across, lane = COMBINERS[attrs["method"]], block.down, block.across, Lane(block.lanes)
     outer_taps = [axis.size for axis in block.window[:-1]]
     with k.parallel(block.grid, block.cycles) as position:
@@ -256,7 +271,7 @@ def _averaged(block: _Block, totals: Scratch, count_padding: bool) -> Callable[[
     return mean
 
 
-def convolve(k: CpuBuilder, workload: Workload) -> None:
+def convolve(k: CpuBuilder, workload: Workload, widest: int) -> None:
     """A tile of totals has a few filters, each for a few rows, which share their loads, or for a few vectors."""
     node = workload.anchor
     assert node is not None
@@ -266,7 +281,7 @@ def convolve(k: CpuBuilder, workload: Workload) -> None:
     count = min(max(k.cpu.registers // 2 // tile_filters, 2), 8)
     is_flat = node.output.rank == 3 or node.output.shape[-3 if node.op is ops.CONV else -2] == 1
     tile_rows, tile_vectors = (1, count) if is_flat else (min(count, 4 if filters > 1 else 8), 1)
-    block = _Block(k, workload, tile_rows, tile_vectors)
+    block = _Block(k, workload, widest, tile_rows, tile_vectors)
     down, across, lane = block.down, block.across, Lane(block.lanes)
     cells = [(row, vector * block.lanes) for row in range(tile_rows) for vector in range(tile_vectors)]
     # For each input of a column of taps, by its place in the tile: the (cell, tap) pairs that read it.
@@ -363,14 +378,14 @@ def _weight_format(node: Node, cpu: Cpu) -> WeightFormat:
 
 POOL = Template(
     "planar",
-    pool,
+    partial(_emit, pool),
     (ops.POOL, ops.CHANNELS_FIRST[ops.POOL]),
     supports=_supports,
     pays_off=_has_few_channels,
 )
 CONVOLUTION = Template(
     "planar",
-    convolve,
+    partial(_emit, convolve),
     (ops.CONV, ops.CHANNELS_FIRST[ops.CONV]),
     supports=_supports,
     pays_off=_has_few_channels,

@@ -7,7 +7,7 @@ from functools import partial
 
 from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines import Columns, Line, Lines, NarrowColumns, Row
+from relaxvm.codegen.cpu.lines import Columns, ColumnVector, Line, Lines, NarrowColumns, Row
 from relaxvm.codegen.cpu.versions import emit_for_likely_sizes, emit_versions
 from relaxvm.codegen.kernels.template import Template
 from relaxvm.codegen.kernels.workload import Workload
@@ -97,7 +97,10 @@ def _emit_lines(algorithm: Algorithm, k: CpuBuilder, workload: Workload) -> None
     is_narrow = algorithm is softmax and isinstance(count, int) and 1 < count <= k.cpu.lanes(lines.dtype) // 2
     penalty = _against_columns(algorithm, lines, k.cpu)
     columns = NarrowColumns if is_narrow and lines.length != 1 else Columns
-    emit_versions(k, [(penalty, partial(emit_as, columns)), (0, partial(emit_as, Row))])
+    versions = [(penalty, partial(emit_as, columns)), (0, partial(emit_as, Row))]
+    if not lines.needs_copy and count != 1:
+        versions.insert(0, (penalty + dims.is_less(k.cpu.lanes(lines.dtype), count), partial(emit_as, ColumnVector)))
+    emit_versions(k, versions)
 
 
 def _against_columns(algorithm: Algorithm, lines: Lines, cpu: Cpu) -> Dim:

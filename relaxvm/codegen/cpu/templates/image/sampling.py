@@ -7,6 +7,7 @@ from functools import partial
 
 from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.planes import fill_plane
+from relaxvm.codegen.cpu.versions import NARROW_SIZES, emit_for_sizes
 from relaxvm.codegen.kernels.template import Template
 from relaxvm.codegen.kernels.workload import Element, Workload
 from relaxvm.codegen.tir.nodes import Lane, Load
@@ -147,4 +148,15 @@ def roi_align(k: CpuBuilder, workload: Workload) -> None:
             _write_points(k, workload, (box, 0), bins, bins, interpolate)
 
 
-TEMPLATES = (Template("points", sample, (ops.SAMPLE,)), Template("points", roi_align, (ops.ROI_ALIGN,)))
+def _emit(emit: Callable[[CpuBuilder, Workload], None], k: CpuBuilder, workload: Workload) -> None:
+    """Channels that turn out to be few get narrower vectors."""
+    assert workload.anchor is not None
+    channels = workload.anchor.output.shape[-1]
+    few = [{channels: size} for size in NARROW_SIZES] if isinstance(channels, Symbol) else []
+    emit_for_sizes(k, workload, emit, [*few, {}])
+
+
+TEMPLATES = (
+    Template("points", partial(_emit, sample), (ops.SAMPLE,)),
+    Template("points", partial(_emit, roi_align), (ops.ROI_ALIGN,)),
+)
