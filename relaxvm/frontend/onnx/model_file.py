@@ -36,10 +36,13 @@ def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
         path, name = Path(model), f"'{model}'"
         if (path / "saved_model.pb").is_file() if os.path.isdir(path) else path.name == "saved_model.pb":
             raise Error(f"{name} is not an ONNX model: it is a TensorFlow SavedModel; convert it with tf2onnx")
-        with files.reading(model) as file:
-            model = file.read(onnx.checker.MAXIMUM_PROTOBUF if not path.is_file() else -1)
+        if os.path.isfile(path):
+            model = files.mapped(path).data  # reading it would take as long as parsing it does
+        else:
+            with files.reading(model) as file:
+                model = file.read(onnx.checker.MAXIMUM_PROTOBUF)
     if isinstance(model, bytes | bytearray | memoryview):
-        model = _parsed(bytes(model), name)
+        model = _parsed(memoryview(model), name)
     if not isinstance(model, onnx.ModelProto):
         raise Error(f"cannot compile a {type(model).__name__}; give a path, bytes, an onnx.ModelProto or an ir.Module")
     if not model.graph.output or not model.opset_import:
@@ -54,13 +57,13 @@ def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
     return model, path
 
 
-def _parsed(data: bytes, name: str) -> onnx.ModelProto:
+def _parsed(data: memoryview, name: str) -> onnx.ModelProto:
     try:
         model: onnx.ModelProto | None = onnx.ModelProto.FromString(data)
     except DecodeError:
         model = None
     if model is None or not model.graph.output:
-        file_kinds.refuse_known(data, name, "an ONNX model")
+        file_kinds.refuse_known(bytes(data), name, "an ONNX model")
     if model is None:
         raise Error(f"{name} is not an ONNX model, or is truncated or damaged, or nests its graphs too deeply")
     return model

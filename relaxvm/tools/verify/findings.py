@@ -112,6 +112,10 @@ class Verification:
         lines.append(
             f"Checked {checked} of {len(self.calls)} calls. The outputs' relative error is {self.output_error:.1e}."
         )
+        if checked < len(self.calls):
+            lines.append(
+                "The reference has no tensor for the others, so their errors count toward the next checked call."
+            )
         return "\n".join([*lines, *map(format_metric, self.notes)])
 
     def _about_drift(self) -> Iterator[str]:
