@@ -9,7 +9,7 @@ from functools import partial
 from relaxvm import dtypes
 from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines import reduce_along
+from relaxvm.codegen.cpu.lines.row import reduce_along
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.cpu.templates import tiling
 from relaxvm.codegen.cpu.templates.microkernel import Matrix, Microkernel, pack_panel, panel_columns

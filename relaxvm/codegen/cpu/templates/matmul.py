@@ -8,7 +8,7 @@ from functools import partial, reduce
 from relaxvm import dtypes
 from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines import combined
+from relaxvm.codegen.cpu.lines.line import combined
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.cpu.templates import tiling
 from relaxvm.codegen.cpu.templates.gemm import Block, Gemm, emit_gemm

@@ -14,10 +14,11 @@ from functools import partial
 from relaxvm import dtypes
 from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines import combined, reduce_along
+from relaxvm.codegen.cpu.lines.line import combined
+from relaxvm.codegen.cpu.lines.row import reduce_along
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.cpu.templates import conv, depthwise_pool
-from relaxvm.codegen.cpu.versions import emit_versions
+from relaxvm.codegen.cpu.versions import Version, emit_versions
 from relaxvm.codegen.kernels.settings import forced
 from relaxvm.codegen.kernels.template import Template
 from relaxvm.codegen.kernels.workload import Element, Workload
@@ -184,9 +185,12 @@ def _emit(emit: Callable[[CpuBuilder, Workload, int], None], k: CpuBuilder, work
     *outer, width = node.output.shape[1:-1] if node.op in ops.CHANNELS_FIRST else node.output.shape[2:]
     is_flat, lanes = outer[-1:] in ([], [1]), k.cpu.lanes(dtypes.compute_type(node.output.dtype))
     narrow = [] if is_flat or isinstance(width, int) else [lanes, 2 * lanes]
-    versions = [(dims.is_less(most, width), partial(emit, workload=workload, widest=most)) for most in narrow]
-    widest = _LONGEST_BLOCK if is_flat else _WIDEST_BLOCK
-    emit_versions(k, [*versions, (0, partial(emit, workload=workload, widest=widest))])
+
+    def version(penalty: Dim, widest: int) -> Version:
+        return penalty, lambda k: emit(k, workload, widest)
+
+    general = version(0, _LONGEST_BLOCK if is_flat else _WIDEST_BLOCK)
+    emit_versions(k, [*(version(dims.is_less(most, width), most) for most in narrow), general])
 
 
 def pool(k: CpuBuilder, workload: Workload, widest: int) -> None:

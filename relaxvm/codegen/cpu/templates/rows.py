@@ -7,7 +7,9 @@ from functools import partial
 
 from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines import Columns, ColumnVector, Line, Lines, NarrowColumns, Row
+from relaxvm.codegen.cpu.lines.columns import Columns, ColumnVector, NarrowColumns
+from relaxvm.codegen.cpu.lines.line import Line, Lines
+from relaxvm.codegen.cpu.lines.row import Row
 from relaxvm.codegen.cpu.versions import emit_for_likely_sizes, emit_versions
 from relaxvm.codegen.kernels.template import Template
 from relaxvm.codegen.kernels.workload import Workload

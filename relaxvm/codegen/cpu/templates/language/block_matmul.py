@@ -14,7 +14,8 @@ from functools import partial
 from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.dot_instructions import Form
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines import combined, reduce_along
+from relaxvm.codegen.cpu.lines.line import combined
+from relaxvm.codegen.cpu.lines.row import reduce_along
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.cpu.templates import tiling
 from relaxvm.codegen.cpu.templates.microkernel import Microkernel, panel_columns

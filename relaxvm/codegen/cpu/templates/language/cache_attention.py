@@ -11,7 +11,7 @@ from functools import partial
 
 from relaxvm import dtypes
 from relaxvm.codegen.cpu.builder import CpuBuilder
-from relaxvm.codegen.cpu.lines import reduce_along
+from relaxvm.codegen.cpu.lines.row import reduce_along
 from relaxvm.codegen.cpu.templates.attention import Attention, emit_tiles
 from relaxvm.codegen.cpu.templates.prefetch import LINE_BYTES
 from relaxvm.codegen.cpu.versions import emit_versions
