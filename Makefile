@@ -55,8 +55,8 @@ lint: $(READY)
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
 
-install-check: $(READY)
-	bash .ci/install-check $(BIN)/python
+install-check: $(READY) build/pytorch/.ready
+	bash .ci/install-check $(BIN)/python build/pytorch/bin/python
 
 # NVIDIA's libraries and oneDNN, about 2 GB. Without them the tests that need them skip.
 dev-libraries: $(READY)

@@ -1,6 +1,7 @@
 """Prints `torch.compile(backend="relaxvm")` beside eager PyTorch and Inductor with freezing, on one thread."""
 
 import argparse
+import copy
 import statistics
 import time
 
@@ -20,7 +21,14 @@ def measure(name: str, rounds: int) -> tuple[list[float], list[float]]:
     compiling, outputs = [], []
     for engine in engines:
         start = time.perf_counter()
-        outputs.append([engine(**given)[0] for given in inputs])
+        try:
+            outputs.append([engine(**given)[0] for given in inputs])
+        except AssertionError:
+            if engine is not engines[2]:
+                raise
+            # Inductor's frozen convolutions can get the wrong strides at dynamic sizes. It then compiles for each.
+            name, engines[2] = f"{name} (fixed sizes for Inductor)", torch.compile(copy.deepcopy(model), dynamic=False)
+            outputs.append([engines[2](**given)[0] for given in inputs])
         compiling.append(time.perf_counter() - start)
     error = max(float((ours - right).abs().max() / right.abs().max()) for ours, right in zip(*outputs[:2], strict=True))
     runs = [lambda given, engine=engine: engine(**given) for engine in engines]

@@ -7,17 +7,19 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from playwright.sync_api import expect
 
 import relaxvm
 from benchmarks import models
 from relaxvm import Report, VirtualMachine, ir
 from relaxvm.tools.explain import roofline
+from relaxvm.vm.profiling import profiler
 from relaxvm.vm.profiling.metrics import Count, Duration, Ratio
 from tests.networks import mobilenet_block
 from tests.support import command, in_a_new_process, module_of, normal
 from tests.test_models import downloaded
 from tests.vm.profiling.samples import TVM
+
+expect = pytest.importorskip("playwright.sync_api").expect
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pages")]
 
@@ -29,8 +31,19 @@ ROWS = "tbody:visible > tr:first-child"
 
 @pytest.fixture(scope="module")
 def minilm():
-    vm = VirtualMachine(relaxvm.compile(downloaded(models.MODELS["minilm"])), threads=1)
-    return relaxvm.explain(vm, "main", *models.tokens(1, 128).values(), repeat=3).html()
+    """With made-up times, since they decide where the bars and the dots are."""
+    vm, measure = VirtualMachine(relaxvm.compile(downloaded(models.MODELS["minilm"])), threads=1), profiler._measure
+    usual = {"gelu": 850, "add_add_1": 820, "add_add": 200, "matmul": 610, "attention": 190, "layer_norm": 9, "": 1}
+
+    def on_a_made_up_clock(*args):
+        for run in measure(*args):
+            times = [next(time for part, time in usual.items() if part in call.callee) for call, _ in run.rows]
+            yield run._replace(microseconds=times, host_total=sum(times) + 100)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(profiler, "_measure", lambda *args: [*on_a_made_up_clock(*args)])
+        patch.setattr(roofline, "measure", lambda *_: roofline.Roofline(205, 24))
+        return relaxvm.explain(vm, "main", *models.tokens(1, 128).values(), repeat=1).html()
 
 
 def cells(page, heading):
@@ -160,7 +173,7 @@ def test_a_column_whose_first_cell_is_empty_sorts_by_number(open_page):
     speeds = {"a": {}, "b": {"GFLOP/s": Ratio(828.01)}, "c": {"GFLOP/s": Ratio(1409.77)}, "d": {"GFLOP/s": Ratio(9)}}
     page = open_page(Report([{"Name": name, **more} for name, more in speeds.items()], {}, {}).html())
     for order in ("cbda", "dbca"):
-        page.get_by_role("button", name="GFLOP/s", exact=True).click()
+        page.locator("th").get_by_role("button", name="GFLOP/s").click()
         assert "".join(cells(page, "Name")) == order
 
 
