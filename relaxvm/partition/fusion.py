@@ -18,7 +18,7 @@ from relaxvm.ir.axes import channels_first
 from relaxvm.ir.dims import Dim
 from relaxvm.ir.graph import Node, Region, Value, merge_sources
 from relaxvm.ir.primitive import Kind
-from relaxvm.partition.reads import Reads
+from relaxvm.partition.reads import LANES, Reads
 
 MAX_GROUP_SIZE = 40
 _MAX_INDEX_GROWTH = 5  # nodes with `grows_index` in a row; index expressions grow exponentially with them
@@ -70,13 +70,13 @@ def _is_likely_all_of(own: Dim, full: Dim) -> bool:
 
 
 def _needs_division(reshape: Node, readers: Sequence[Node]) -> bool:
-    """Whether it merges a dynamic last axis into one that no loop can split, as a reader shifts or sums it."""
+    """Whether it merges a last axis into one that no loop can split, as a reader shifts or sums it."""
     old, new = reshape.inputs[0].shape[-1:], reshape.output.shape[-1:]
-    if not dims.symbols_of(old) or not new or old == new or not dims.at_most(old[0], new[0]):
+    if not old or not new or old == new or not dims.at_most(old[0], new[0]):
         return False
     if reshape.inputs[0].producer(ops.BROADCAST) and any(node.op.packs_operands for node in readers):
-        return True
-    return any(
+        return not isinstance(old[0], int) or (old[0] != 1 and old[0] % LANES != 0)
+    return not isinstance(old[0], int) and any(
         node.attrs["pads"][-1] != (0, 0) if node.op is ops.PAD else node.attrs["axis"] == node.output.rank - 1
         for node in readers
         if node.op in (ops.PAD, ops.CONCAT, ops.SLICE) and node.output.rank

@@ -17,7 +17,7 @@ from relaxvm.ir.graph import Node, Value
 from relaxvm.ir.primitive import Site
 from relaxvm.ir.scalar import Const, Expr, Reader
 
-_LANES = 16  # of the widest vector
+LANES = 16  # of the widest vector
 
 
 class Reads(NamedTuple):
@@ -32,9 +32,9 @@ class Reads(NamedTuple):
         index: list[dims.Dim] = [0 if size == 1 else Symbol("i", size) for size in shape]
         lanes = []
         for axis in (axis for axis in range(len(shape))[-2:] if shape[axis] != 1):
-            is_whole = shape[axis] % _LANES == 0
-            lanes.append(Symbol("lane", _LANES if is_whole else shape[axis]))
-            index[axis] = lanes[-1] + (Symbol("i", shape[axis] // _LANES) * _LANES if is_whole else 0)
+            is_whole = shape[axis] % LANES == 0
+            lanes.append(Symbol("lane", LANES if is_whole else shape[axis]))
+            index[axis] = lanes[-1] + (Symbol("i", shape[axis] // LANES) * LANES if is_whole else 0)
         return Reads([tuple(index)], lanes)
 
     def through(self, node: Node, operand: Value) -> Reads:

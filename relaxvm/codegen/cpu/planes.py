@@ -79,17 +79,20 @@ class _Plane:
 
     def fill_rows(self, like: Dim | None) -> None:
         k, lanes, (destination, value) = self.k, self.lanes, self.sample
+        is_fixed = isinstance(self.columns if like is None else like, int)
         if like is None:
             widest = max(dtypes.ITEM_SIZE[part.dtype] for part in (destination, *scalar.walk(value)))
             while 2 * lanes * widest <= k.cpu.vector_bytes and self.columns % (2 * lanes) == 0:
                 lanes *= 2
         unroll = INTERLEAVE if is_long_latency(value) else 1
         if segments := self._few_segments(self.column, self.columns):
-            self._fill_segments(segments, lanes, None, 1)
-        elif self.rows == 1 or isinstance(self.columns if like is None else like, int):
-            self._fill_segments([(0, self.columns, value)], lanes, like, unroll)
-        else:
-            self._fill_rows_of_any_length(lanes, like, unroll)
+            like, unroll = None, 1
+        segments = segments or [(0, self.columns, value)]
+        if self.rows == 1 or is_fixed:
+            self._fill_segments(segments, lanes, like, unroll)
+            return
+        for segment in segments:
+            self._fill_segment_of_any_length(segment, lanes, like, unroll)
 
     def _fill_segments(self, segments: Sequence[Segment], lanes: int, like: Dim | None, unroll: int) -> None:
         k, destination = self.k, self.sample.destination
@@ -100,19 +103,23 @@ class _Plane:
                     places = [{self.row: row, self.column: start + position} for position in positions]
                     k.store_all([scalar.substitute((destination, part), place) for place in places], lane)
 
-    def _fill_rows_of_any_length(self, lanes: int, like: Dim | None, unroll: int) -> None:
+    def _fill_segment_of_any_length(self, segment: Segment, lanes: int, like: Dim | None, unroll: int) -> None:
         """Short rows, and the ends of all, go down the plane, since a loop takes longer to start than they do."""
-        k, is_long = self.k, dims.is_less(_SHORT_ROW * lanes - 1, self.columns)
-        whole = self.columns // lanes * lanes
+        k, (start, stop, value) = self.k, segment
+        start, count = k.let("start", start), k.let("count", dims.maximum(stop - start, 0))
+        is_long, whole = dims.is_less(_SHORT_ROW * lanes - 1, count), count // lanes * lanes
         with k.if_positive(is_long):
-            self._fill_segments([(0, whole, self.sample.value)], lanes, lanes, unroll)
-        first = k.let("first", is_long * whole)
-        rest = k.let("rest", dims.maximum(self.columns - first, 0))
+            self._fill_segments([(start, start + whole, value)], lanes, lanes, unroll)
+        first = k.let("first", start + is_long * whole)
+        rest = k.let("rest", dims.maximum(count - is_long * whole, 0))
+        # A mirrored border is a few columns, for which a vector and its mask take longer to reverse than scalars do.
+        is_border = (start, stop) != (0, self.columns) and -1 in load_strides(value, self.column)
         for group in k.range("group", dims.ceildiv(self.rows, _ROWS_IN_CACHE)):
             top = group * _ROWS_IN_CACHE
-            for position, _ in k.vectors(rest, lanes, like=like):
+            for position in k.range("j", rest) if is_border else (at for at, _ in k.vectors(rest, lanes, like=like)):
                 for row in k.range("i", dims.minimum(self.rows, top + _ROWS_IN_CACHE), start=top):
-                    k.assign(*self.element(row, first + position))
+                    place = {self.row: row, self.column: first + position}
+                    k.assign(*scalar.substitute((self.sample.destination, value), place))
 
     def bands(self) -> list[Segment]:
         """A narrow plane's vectors span several rows, so it is cut between rows."""

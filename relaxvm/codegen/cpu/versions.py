@@ -16,6 +16,7 @@ Sizes = Mapping[Symbol, Dim]
 Version = tuple[Dim, Callable[[CpuBuilder], None]]  # a penalty that is zero where it applies, and what writes it
 
 NARROW_SIZES = (1, 2, 3, 4)
+_MOST_CHANNELS = 4096  # a longer axis is taken for a length
 
 
 def emit_versions(k: CpuBuilder, versions: Sequence[Version]) -> None:
@@ -79,7 +80,7 @@ def emit_for_sizes(
 def may_have_dynamic_channels(workload: Workload) -> bool:
     """Where a tensor's channels are fixed, its dynamic axes are lengths, which are seldom short."""
     shape = (workload.anchor.inputs[0] if workload.anchor else workload.result).shape
-    has_fixed_channels = len(shape) < 2 or (isinstance(shape[1], int) and not workload.has_lookups)
+    has_fixed_channels = len(shape) < 2 or (dims.upper(shape[1]) <= _MOST_CHANNELS and not workload.has_lookups)
     return not has_fixed_channels and (shape[-1] == 1 or not isinstance(shape[-1], int) or workload.has_lookups)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -281,45 +281,59 @@ def _define_pad(site: Site, x: Reader, fill: Reader, *, pads: Pads, mode: str) -
     padded = [axis for axis, pair in enumerate(pads) if pair != (0, 0)]
     if not padded:
         return x[index]
-    *others, last = padded
     if mode == "constant":
+        *others, last = padded
         # A margin that counts a short pixel's elements too lets vectors run on from one pixel into the next.
         run = dims.product(x.shape[last + 1 :])
         axes = slice(last, None if isinstance(run, int) and run < _SHORT_RUN else last + 1)
         position, size = dims.flatten(index[axes], x.shape[axes]), dims.product(x.shape[axes])
         margins = scalar.margins_within([*permuted(index, others), position], [*permuted(x.shape, others), size])
         return scalar.guard(margins, lambda: x[index], lambda: fill[()])
+    if min(dims.lower(size) for pair in pads for size in pair) < 0:
+        return _folded(x, index, pads, mode)
+    margins = [] if mode == "edge" else [x.shape[axis] - 1 - size for axis in padded for size in pads[axis]]
+    return scalar.guard(
+        margins, partial(_folded_once, x, index, padded, mode), partial(_folded_often, site, x, pads, mode)
+    )
+
+
+def _folded_once(x: Reader, index: Sequence[Dim], padded: Sequence[int], mode: str) -> Expr:
+    """For padding that is shorter than its axis, which needs no division."""
+
+    def sides(axis: int) -> tuple[Dim, Dim]:
+        at, size = index[axis], x.shape[axis]
+        return {"edge": (0, size - 1), "reflect": (-at, 2 * size - 2 - at), "wrap": (at + size, at - size)}[mode]
+
+    *others, last = padded
+    source = list(index)
     for axis in others:
-        index[axis] = _padded_source(index[axis], x.shape[axis], *pads[axis], mode)
-    position, size, (before, after) = index[last], x.shape[last], pads[last]
+        at, size, (front, back) = index[axis], x.shape[axis], sides(axis)
+        wrapped = at + size * (dims.is_less(at, 0) - dims.is_less(size - 1, at))
+        folded = wrapped if mode == "wrap" else dims.minimum(dims.maximum(at, front), back)
+        source[axis] = dims.clamp(folded, 0, size - 1)  # which only makes its bounds known
 
-    def read(source: Dim) -> Expr:
-        return x[replaced(index, last, source)]
+    def read(position: Dim) -> Callable[[], Expr]:
+        return lambda: x[replaced(source, last, position)]
 
-    def anywhere(position: Dim) -> Expr:
-        return read(_padded_source(position, size, before, after, mode))
+    # Along the innermost padded axis each side gets a linear index of its own, so that nothing is gathered.
+    at, (front, back) = index[last], sides(last)
+    inside = scalar.margins_within([at], [x.shape[last]])
+    return scalar.guard(inside, read(at), partial(scalar.guard, [at], read(back), read(front)))
 
-    if min(map(dims.lower, pads[last])) < 0:
-        return anywhere(position)
-    # Along the innermost padded axis each side gets a linear index of its own, which needs no division or gather.
-    front, back = {
-        "edge": (0, size - 1),
-        "reflect": (-position, 2 * size - 2 - position),
-        "wrap": (position + size, position - size),
-    }[mode]
-    folds_once = [] if mode == "edge" else [size - 1 - before, size - 1 - after]
 
-    def outside() -> Expr:
-        return scalar.guard([position], partial(read, back), partial(read, front))
+def _folded_often(site: Site, x: Reader, pads: Pads, mode: str) -> Expr:
+    """The lookups cannot fail. They bind the positions anew, so that their divisions stay in this rare branch."""
+    symbols = {axis: Symbol("at", site.type.shape[axis]) for axis, pair in enumerate(pads) if pair != (0, 0)}
+    body = _folded(x, [symbols.get(axis, at) - pads[axis][0] for axis, at in enumerate(site.index)], pads, mode)
+    for axis, at in symbols.items():
+        given = scalar.index_value(site.index[axis])
+        body = scalar.Lookup(body.dtype, at, given, site.type.shape[axis], body, site.number)
+    return body
 
-    def far_outside() -> Expr:
-        """The lookup cannot fail. It binds the position anew, so that its division stays in this rare branch."""
-        at = Symbol("at", site.type.shape[last])
-        body, given = anywhere(at - before), scalar.index_value(site.index[last])
-        return scalar.Lookup(body.dtype, at, given, site.type.shape[last], body, site.number)
 
-    inside = scalar.margins_within([position], [size])
-    return scalar.guard(inside, partial(read, position), partial(scalar.guard, folds_once, outside, far_outside))
+def _folded(x: Reader, index: Sequence[Dim], pads: Pads, mode: str) -> Expr:
+    axes = zip(index, x.shape, pads, strict=True)
+    return x[[at if pair == (0, 0) else _padded_source(at, size, *pair, mode) for at, size, pair in axes]]
 
 
 def _padded_source(position: Dim, size: Dim, before: Dim, after: Dim, mode: str) -> Dim:

@@ -73,13 +73,13 @@ class Lines:
             is_shuffled = isinstance(stride, int) and abs(stride) <= cpu.longest_shuffled_stride(lanes)
             return abs(dims.estimate(stride or 1)) if is_shuffled else 2 * lanes
 
-        along, across = (max(map(cost, load_strides(sample, index[-1])), default=1) for index in (position, line))
+        along, across = (sum(map(cost, load_strides(sample, index[-1]) - {0})) or 1 for index in (position, line))
         return along, across
 
     def is_contiguous(self) -> bool:
-        """Whether a line's elements are adjacent in the operand."""
+        """Whether a line's elements are adjacent in the operand, or the positions that they are looked up at are."""
         line, position = self._probes()
-        return load_strides(self.read(line, position), position[-1]) - {0} == {1}
+        return load_strides(self.read(line, position), position[-1]) - {0, None} == {1}
 
     def _streams_across(self) -> bool:
         """Whether neighbouring lines are adjacent in the operand and in the result."""
