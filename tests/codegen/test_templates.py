@@ -425,6 +425,9 @@ def product_of_halves(x):
         (product_of_halves, [2, 3, 14, 140]),
         (lambda x: ir.gather(x, np.array([-1, 0, 0]), 2), [1, 2, 3, 4, 5]),
         (lambda x: ir.cumsum(x, 1), [1, 3, 8, 16, 17, 4200]),
+        (lambda x: ir.sqrt(ir.reduce_sum(x * x, 2)), [0, 1, 5, 16, 40, 192, 193]),
+        (lambda x: ir.pad(x, [(0, 0), (2, 1), (3, 2)], "reflect"), [2, 3, 4, 14, 70]),
+        (lambda x: ir.pad(x, [(0, 0), (36, 1), (1, 2)], "wrap"), [1, 2, 3, 70]),
         (lambda x: ir.pool(ir.unsqueeze(x, [3]), "mean", 3, padding=1), [1, 8, 9, 16, 17, 32, 33]),
     ],
 )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from relaxvm import dtypes
@@ -89,37 +90,40 @@ class _Plane:
             like, unroll = None, 1
         segments = segments or [(0, self.columns, value)]
         if self.rows == 1 or is_fixed:
-            self._fill_segments(segments, lanes, like, unroll)
+            for row in k.range("i", self.rows):
+                for segment in segments:
+                    self._fill_row(row, segment, lanes, like, unroll)
             return
-        for segment in segments:
-            self._fill_segment_of_any_length(segment, lanes, like, unroll)
+        for group in k.range("group", dims.ceildiv(self.rows, _ROWS_IN_CACHE)):
+            top = group * _ROWS_IN_CACHE
+            rows = partial(k.range, "i", dims.minimum(self.rows, top + _ROWS_IN_CACHE), start=top)
+            for segment in segments:
+                self._fill_rows_of_any_length(rows, segment, lanes, like, unroll)
 
-    def _fill_segments(self, segments: Sequence[Segment], lanes: int, like: Dim | None, unroll: int) -> None:
-        k, destination = self.k, self.sample.destination
-        for row in k.range("i", self.rows):
-            for start, stop, part in segments:
-                count = stop if start == 0 else dims.maximum(stop - start, 0)
-                for positions, lane in k.vector_groups(count, lanes, like=like, unroll=unroll):
-                    places = [{self.row: row, self.column: start + position} for position in positions]
-                    k.store_all([scalar.substitute((destination, part), place) for place in places], lane)
+    def _fill_row(self, row: Dim, segment: Segment, lanes: int, like: Dim | None, unroll: int) -> None:
+        start, stop, value = segment
+        count = stop if start == 0 else dims.maximum(stop - start, 0)
+        for positions, lane in self.k.vector_groups(count, lanes, like=like, unroll=unroll):
+            places = [{self.row: row, self.column: start + position} for position in positions]
+            self.k.store_all([scalar.substitute((self.sample.destination, value), place) for place in places], lane)
 
-    def _fill_segment_of_any_length(self, segment: Segment, lanes: int, like: Dim | None, unroll: int) -> None:
+    def _fill_rows_of_any_length(
+        self, rows: Callable[[], Iterable[Dim]], segment: Segment, lanes: int, like: Dim | None, unroll: int
+    ) -> None:
         """Short rows, and the ends of all, go down the plane, since a loop takes longer to start than they do."""
         k, (start, stop, value) = self.k, segment
+        # A mirrored border is a few columns, for which a vector and its mask take longer to reverse than scalars do.
+        is_border = (start, stop) != (0, self.columns) and -1 in load_strides(value, self.column)
         start, count = k.let("start", start), k.let("count", dims.maximum(stop - start, 0))
         is_long, whole = dims.is_less(_SHORT_ROW * lanes - 1, count), count // lanes * lanes
         with k.if_positive(is_long):
-            self._fill_segments([(start, start + whole, value)], lanes, lanes, unroll)
-        first = k.let("first", start + is_long * whole)
-        rest = k.let("rest", dims.maximum(count - is_long * whole, 0))
-        # A mirrored border is a few columns, for which a vector and its mask take longer to reverse than scalars do.
-        is_border = (start, stop) != (0, self.columns) and -1 in load_strides(value, self.column)
-        for group in k.range("group", dims.ceildiv(self.rows, _ROWS_IN_CACHE)):
-            top = group * _ROWS_IN_CACHE
-            for position in k.range("j", rest) if is_border else (at for at, _ in k.vectors(rest, lanes, like=like)):
-                for row in k.range("i", dims.minimum(self.rows, top + _ROWS_IN_CACHE), start=top):
-                    place = {self.row: row, self.column: first + position}
-                    k.assign(*scalar.substitute((self.sample.destination, value), place))
+            for row in rows():
+                self._fill_row(row, (start, start + whole, value), lanes, lanes, unroll)
+        first, rest = k.let("first", start + is_long * whole), k.let("rest", dims.maximum(count - is_long * whole, 0))
+        for position in k.range("j", rest) if is_border else (at for at, _ in k.vectors(rest, lanes, like=like)):
+            for row in rows():
+                place = {self.row: row, self.column: first + position}
+                k.assign(*scalar.substitute((self.sample.destination, value), place))
 
     def bands(self) -> list[Segment]:
         """A narrow plane's vectors span several rows, so it is cut between rows."""
@@ -153,12 +157,16 @@ class _Plane:
         moving.update(part.symbol for part in parts if isinstance(part, Reduce | Lookup | Follow))
         for guard in (part for part in parts if isinstance(part, Guard)):
             for margin in guard.margins:
-                step = dims.stride_of(margin, along)
-                if step not in (1, -1) or not moving.isdisjoint(dims.symbols_of([margin])):
+                step, symbols = dims.stride_of(margin, along), dims.symbols_of([margin])
+                is_about_sizes = not any(symbol.is_index for symbol in symbols)  # one side then has the whole axis
+                if not is_about_sizes and (step not in (1, -1) or not moving.isdisjoint(symbols)):
                     continue
                 others = tuple(other for other in guard.margins if other != margin)
                 inside = replace(guard, margins=others) if others else guard.inside
-                edge = dims.clamp(along - margin if step == 1 else margin + along + 1, start, stop)
+                if is_about_sizes:
+                    edge = dims.clamp(dims.is_less(-1, margin) * stop, start, stop)
+                else:
+                    edge = dims.clamp(along - margin if step == 1 else margin + along + 1, start, stop)
                 sides = (guard.outside, inside) if step == 1 else (inside, guard.outside)
                 for first, end, side in zip((start, edge), (edge, stop), sides, strict=True):
                     if first != end:

@@ -28,7 +28,7 @@ def emit_versions(k: CpuBuilder, versions: Sequence[Version]) -> None:
         versions[chosen][1](k)
         return
     for number, (penalty, emit) in enumerate(versions):
-        if dims.lower(penalty) <= 0:
+        if dims.lower(penalty) <= 0 and number <= dims.upper(chosen):
             part = replace(k.kernel, body=[])  # it shares the list of scratch buffers
             emit(CpuBuilder(part, k.cpu))
             *before, loop = part.body

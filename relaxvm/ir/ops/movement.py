@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -291,7 +291,8 @@ def _define_pad(site: Site, x: Reader, fill: Reader, *, pads: Pads, mode: str) -
         return scalar.guard(margins, lambda: x[index], lambda: fill[()])
     if min(dims.lower(size) for pair in pads for size in pair) < 0:
         return _folded(x, index, pads, mode)
-    margins = [] if mode == "edge" else [x.shape[axis] - 1 - size for axis in padded for size in pads[axis]]
+    room = reduce(dims.minimum, (x.shape[axis] - 1 - size for axis in padded for size in pads[axis]))
+    margins = [] if mode == "edge" else [room]
     return scalar.guard(
         margins, partial(_folded_once, x, index, padded, mode), partial(_folded_often, site, x, pads, mode)
     )

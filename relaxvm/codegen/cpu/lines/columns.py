@@ -12,7 +12,7 @@ from relaxvm.codegen.cpu.lines.line import Line, Lines, Term, combined, cycles, 
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.kernels.workload import Element
 from relaxvm.codegen.tir import long_sums
-from relaxvm.codegen.tir.nodes import Buffer, Lane, Load, Shuffle, Var
+from relaxvm.codegen.tir.nodes import Buffer, Horizontal, Lane, Load, Shuffle, Var
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.opcodes import Opcode
@@ -177,3 +177,22 @@ class ColumnVector(Columns):
     @cached_property
     def _lane(self) -> Lane:
         return Lane(self.lanes, dims.minimum(self._count, self.lanes))
+
+
+class ShortRows(Columns):
+    """A reduction takes vectors along a few lines at once, which share its loops. The epilogue goes across them."""
+
+    def reduce(self, combiner: Opcode, term: Term, keep: bool = False) -> Expr:
+        k, totals = self.k, self.k.scratch("totals", self.dtype, self._pitch)
+        together = INTERLEAVE if is_small(term((Symbol("j", self.length),))) else 1
+        for group in k.range("lines", dims.ceildiv(self._count, together)):
+            # Past the end, the last line is done again.
+            lines = [k.let("line", dims.clamp(self._count - 1, 0, group * together + at)) for at in range(together)]
+            subtotals = [k.var("subtotals", scalar.identity(combiner, self.dtype), Lane(self.lanes)) for _ in lines]
+            for position, lane in k.vectors(self.length, self.lanes):
+                for line, subtotal in zip(lines, subtotals, strict=True):
+                    value = k.var("term", scalar.substitute(term((position,)), {self._column: line}), lane)
+                    k.assign(subtotal, scalar.apply(combiner, subtotal, value))
+            for line, subtotal in zip(lines, subtotals, strict=True):
+                k.assign(totals[line], Horizontal(self.dtype, combiner, subtotal))
+        return totals[self._column]

@@ -12,7 +12,7 @@ from relaxvm.codegen.kernels.loop_nest import LoopNest, load_strides
 from relaxvm.codegen.kernels.workload import Element, Workload
 from relaxvm.codegen.tir.nodes import Load
 from relaxvm.ir import dims, scalar
-from relaxvm.ir.dims import Dim, Shape
+from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.scalar import Expr, Reduce
 
 CYCLES_PER_ITEM = 4096  # of the parallel loop: enough to hide the cost of locating it
@@ -30,15 +30,15 @@ def generic(k: CpuBuilder, workload: Workload) -> None:
 
 
 def _inner_extents(workload: Workload) -> Shape:
+    """Or the strides at which it would gather, since a small fixed one is a few loads and shuffles."""
     nest = LoopNest(workload)
     across = _axis_to_turn(nest)
     if across is not None:
         return nest.shape[-1], nest.shape[across]
-    if nest.shape[-2] == 1:
-        return ()
-    if not isinstance(nest.shape[-1], int) or nest.shape[-1] > MOST_INTERLEAVED:
-        return nest.shape[-1:]
-    return tuple(filter(None, load_strides(nest.sample.value, nest.probe[-2])))  # vectors then run down the rows
+    along = -2 if dims.upper(nest.shape[-1]) <= MOST_INTERLEAVED else -1  # the axis that vectors run along
+    strides = sorted(filter(None, load_strides(nest.sample.value, nest.probe[along])), key=str)
+    gathered = tuple(stride for stride in strides if isinstance(stride, Symbol))
+    return gathered or (nest.shape[-1:] if nest.shape[-2] != 1 else ())
 
 
 def _fill_blocks(k: CpuBuilder, workload: Workload) -> None:

@@ -14,7 +14,7 @@ from relaxvm.codegen.cpu.templates import tiling
 from relaxvm.codegen.cpu.templates.gemm import Block, Gemm, emit_gemm
 from relaxvm.codegen.cpu.templates.microkernel import TILES_WORTH_WIDENING
 from relaxvm.codegen.cpu.templates.operands import dot_for, gemm_format, is_contiguous, without_spare_registers
-from relaxvm.codegen.cpu.versions import Version, emit_versions, may_have_dynamic_channels
+from relaxvm.codegen.cpu.versions import Version, emit_versions
 from relaxvm.codegen.kernels.loop_nest import Axes, load_strides
 from relaxvm.codegen.kernels.settings import Settings, forced
 from relaxvm.codegen.kernels.template import Template, has_weights
@@ -66,7 +66,7 @@ def matmul(k: CpuBuilder, workload: Workload) -> None:
             )
             for number, item in enumerate(others)
         ]
-        if may_have_dynamic_channels(workload) and _can_take_dots(node):
+        if _can_take_dots(node):
             versions.insert(0, (_against_dots(node), lambda k: dots(k, workload)))
     if (panels := workload.panels(node.inputs[1])) and panels.buffer.dtype in dtypes.HALVES:
         many_rows = dims.is_less(TILES_WORTH_WIDENING * tile.rows - 1, dims.product(node.output.shape[:-1]))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from relaxvm.codegen.cpu.builder import CpuBuilder
+from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines.columns import Columns, ColumnVector, NarrowColumns
+from relaxvm.codegen.cpu.lines.columns import Columns, ColumnVector, NarrowColumns, ShortRows
 from relaxvm.codegen.cpu.lines.line import Line, Lines
 from relaxvm.codegen.cpu.lines.row import Row
 from relaxvm.codegen.cpu.versions import emit_for_likely_sizes, emit_versions
@@ -22,7 +22,7 @@ from relaxvm.ir.scalar import Expr
 
 Algorithm = Callable[[Line], None]
 
-_SHORT_ROW = 3  # vectors
+_SHORT_ROW, _SHORT_SUM = 3, 12  # vectors
 
 
 def softmax(line: Line) -> None:
@@ -102,6 +102,9 @@ def _emit_lines(algorithm: Algorithm, k: CpuBuilder, workload: Workload) -> None
     versions = [(penalty, partial(emit_as, columns)), (0, partial(emit_as, Row))]
     if not lines.needs_copy and count != 1:
         versions.insert(0, (penalty + dims.is_less(k.cpu.lanes(lines.dtype), count), partial(emit_as, ColumnVector)))
+    if algorithm is reduce and count != 1 and len(lines.extents) == 1:
+        is_long = dims.is_less(_SHORT_SUM * k.cpu.lanes(lines.dtype), lines.length)
+        versions.insert(-1, (is_long + dims.is_less(count, INTERLEAVE), partial(emit_as, ShortRows)))
     emit_versions(k, versions)
 
 
