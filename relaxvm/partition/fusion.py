@@ -174,6 +174,8 @@ class _Fusion:
                 return None
         if node.op is ops.GATHER_ELEMENTS and (access.rereads or access.reads):
             return None  # each element is a gather, which is best done once and in the order of its positions
+        if node.op in (ops.CONCAT, ops.PAD) and any(user and user.op is ops.GATHER_ELEMENTS for user in users):
+            return None  # each side would be gathered under a mask that comes from data
         is_costly = (access.rereads and node.op.kind is Kind.ELEMENTWISE) or (
             ops.moves_last_axis(node) and not access.can_transpose
         )

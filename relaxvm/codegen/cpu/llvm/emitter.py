@@ -285,6 +285,9 @@ class Emitter:
         given, extent, zero = builder.match_widths(self.expr(expr.position), size, int64(0))
         position = builder.select(builder.icmp_signed("<", given, zero), builder.add(given, extent), given)
 
+        outside = builder.icmp_unsigned(">=", position, extent)
+        outside = self._within_mask(outside) if width_of(outside) else outside
+
         def read() -> LLVMValue:
             self.indices.bind(expr.symbol, position)
             return self.expr(expr.body)
@@ -292,7 +295,7 @@ class Emitter:
         def fail() -> LLVMValue:
             culprit = given
             if width_of(given):
-                candidates = builder.select(*builder.match_widths(self.mask, given, int64(-(2**63))))
+                candidates = builder.select(*builder.match_widths(outside, given, int64(-(2**63))))
                 culprit = builder.intrinsic("vector.reduce.smax", candidates, result=I64)
             status = builder.bitcast(self.status, I64.as_pointer())
             exchange = builder.cmpxchg(status, int64(0), int64(expr.site + 1), "monotonic", "monotonic")
@@ -301,4 +304,5 @@ class Emitter:
                     builder.store(detail, builder.offset(self.status, int64(slot), I64))
             return constant(expr.dtype, 0)
 
-        return self._choose(expr, builder.icmp_unsigned("<", position, extent), read, fail)
+        # One bad lane fails the call, so the others need no mask, which would cost a gather a branch for each.
+        return self._choose(expr, builder.any_lane(outside), fail, read)
