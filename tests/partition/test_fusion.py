@@ -70,3 +70,21 @@ def test_a_product_does_not_divide_to_read_a_tiled_dynamic_axis():
     executable = relaxvm.compile(model)
     assert kernel_names(executable) == ["broadcast", "matmul"]
     assert_close(run(executable, x), onnx_runtime(model, x), atol=1e-4)
+
+
+def test_halves_of_a_dynamic_axis_fuse_though_they_may_broadcast():
+    def body(x):
+        half = (x.shape[0] + 1) // 2
+        return ir.exp(ir.slice_axis(x, 0, 0, half)) * ir.tanh(ir.slice_axis(x, 0, half, x.shape[0]))
+
+    executable = relaxvm.compile(module_of(body, ("float32", ["n", 6])))
+    assert len(kernel_names(executable)) == 1
+    for x, half in ((X, 3), (X[:3], 2)):
+        assert_close(run(executable, x), [np.exp(x[:half]) * np.tanh(x[half:])])
+
+
+def test_a_concatenation_is_not_fused_into_a_gather_of_single_elements():
+    text = "(float[6, 6] x) => (y) { c = Concat<axis = 0>(x, x)  y = GatherElements(c, at) }"
+    executable = relaxvm.compile(onnx_model(text, at=np.arange(12).reshape(2, 6)))
+    assert kernel_names(executable)[-1] == "gather_elements"
+    assert_close(run(executable, X), [np.stack([X.diagonal()] * 2)])

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import subprocess
 import sys
 
@@ -280,3 +281,9 @@ def test_a_second_start_exports_nothing(monkeypatch, tmp_path):
 def test_compiling_onnx_does_not_import_pytorch():
     script = "import sys, relaxvm.onnxruntime, relaxvm.cli; relaxvm.compile; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_the_public_names_stay():
+    """`tests/compatibility` lists the others, without PyTorch."""
+    assert {"backend", "profile"} <= {*relaxvm.pytorch.__all__}
+    assert [*inspect.signature(relaxvm.pytorch.profile).parameters] == ["model", "args", "kwargs"]
