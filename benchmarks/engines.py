@@ -5,6 +5,7 @@ time of a call over that long. It imports only what its engine needs.
 """
 
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -72,6 +73,8 @@ ENGINES["openvino.default"] = functools.partial(_openvino, in_float32=False)
 
 
 def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    if ours.shape != theirs.shape:  # as when rounding changes the length of a voice's sound
+        return math.inf
     return float(np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs))
 
 

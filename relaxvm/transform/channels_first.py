@@ -69,9 +69,9 @@ class _Island:
 
     def better_order(self) -> tuple[int, ...] | None:
         """The permutation of the island's values that undoes the transposes before it, if that pays off."""
-        neighbours = [*(value.node for value in self.entries), *(user for _, user in self.exits)]
-        transposes = [node for node in neighbours if node and node.op is ops.TRANSPOSE]
-        if any(node and node.op in (*ops.CHANNELS_FIRST, ops.MATMUL) for node in neighbours):
+        shores = [*((value, value.node) for value in self.entries), *self.exits]
+        transposes = [node for _, node in shores if node and node.op is ops.TRANSPOSE]
+        if any(node and _minds_layout(node, value) for value, node in shores):
             return None
         windows = [node for node in self.members if node.op in ops.CHANNELS_FIRST]
         if any(not isinstance(node.output.shape[-1], int) for node in windows):
@@ -144,6 +144,11 @@ class _Island:
         value = node.output
         value.type = TensorType(value.dtype, permuted(value.shape, perm))
         value.provenance = tuple(origin.then("transpose", perm) for origin in value.provenance)
+
+
+def _minds_layout(node: Node, value: Value) -> bool:
+    """A product does not mind that of a vector, such as what is left after a reduction."""
+    return node.op in ops.CHANNELS_FIRST or (node.op is ops.MATMUL and 1 not in value.shape[-2:])
 
 
 def _replace_uses(region: Region, replacements: Mapping[Value, Value]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 
 from relaxvm.codegen.cpu.builder import CpuBuilder
+from relaxvm.codegen.kernels.loop_nest import divisions_in
 from relaxvm.codegen.kernels.workload import Workload
 from relaxvm.codegen.tir.nodes import For, Let
 from relaxvm.ir import dims
@@ -58,14 +59,14 @@ def emit_for_likely_sizes(
 
     Extents of at most `short` get a version too, whose loops are written for that bound.
     """
-    unbroadcast = _without_broadcasts(workload)
-    likely = workload.assuming(unbroadcast)
+    usual = _usual_sizes(workload)
+    likely = workload.assuming(usual)
     groups = [dims.symbols_of([size]) for size in extents(likely)] if may_have_dynamic_channels(likely) else []
     symbols = dict.fromkeys(symbol for group in groups if len(group) == 1 for symbol in group)
     narrow: list[dict[Symbol, Dim]] = [{symbol: size} for symbol in symbols for size in NARROW_SIZES]
     narrow += [{symbol: dims.minimum(symbol, short)} for symbol in symbols if short]
-    guesses = [{symbol: dims.substitute(size, own) for symbol, size in unbroadcast.items()} | own for own in narrow]
-    emit_for_sizes(k, workload, emit, [*guesses, unbroadcast, {}] if unbroadcast else [*guesses, {}])
+    guesses = [{symbol: dims.substitute(size, own) for symbol, size in usual.items()} | own for own in narrow]
+    emit_for_sizes(k, workload, emit, [*guesses, usual, {}] if usual else [*guesses, {}])
 
 
 def emit_for_sizes(
@@ -84,8 +85,8 @@ def may_have_dynamic_channels(workload: Workload) -> bool:
     return not has_fixed_channels and (shape[-1] == 1 or not isinstance(shape[-1], int) or workload.has_lookups)
 
 
-def _without_broadcasts(workload: Workload) -> dict[Symbol, Dim]:
-    """The sizes at which dynamic axes are as long as those that they meet, where that makes for much better loops."""
+def _usual_sizes(workload: Workload) -> dict[Symbol, Dim]:
+    """Those at which axes do not broadcast and divide evenly, where that makes for much better loops."""
     if not dims.symbols_of(buffer.size for buffer in workload.buffers):
         return {}
     guesses: dict[Symbol, Dim] = {}
@@ -107,4 +108,8 @@ def _without_broadcasts(workload: Workload) -> dict[Symbol, Dim]:
             even = {symbol: symbol // 2 * 2}
             if dims.substitute(size, even) == dims.substitute(full, even):
                 guesses.setdefault(symbol, even[symbol])
+    for sizes in workload.conditions("equal"):  # as in space-to-depth, whose blocks must divide the image
+        for dividend, divisor in (atom.args for size in sizes for atom in divisions_in(size)):
+            if isinstance(dividend, Symbol) and isinstance(divisor, int):
+                guesses.setdefault(dividend, dividend // divisor * divisor)
     return guesses

@@ -184,7 +184,7 @@ def _emit(emit: Callable[[CpuBuilder, Workload, int], None], k: CpuBuilder, work
     assert node is not None
     *outer, width = node.output.shape[1:-1] if node.op in ops.CHANNELS_FIRST else node.output.shape[2:]
     is_flat, lanes = outer[-1:] in ([], [1]), k.cpu.lanes(dtypes.compute_type(node.output.dtype))
-    narrow = [] if is_flat or isinstance(width, int) else [lanes, 2 * lanes]
+    narrow = [] if isinstance(width, int) else [2 * lanes] if is_flat else [lanes, 2 * lanes]
 
     def version(penalty: Dim, widest: int) -> Version:
         return penalty, lambda k: emit(k, workload, widest)
@@ -284,7 +284,9 @@ def convolve(k: CpuBuilder, workload: Workload, widest: int) -> None:
     tile_filters = _even_part(filters, k.cpu.registers // 8 + 2)
     count = min(max(k.cpu.registers // 2 // tile_filters, 2), 8)
     is_flat = node.output.rank == 3 or node.output.shape[-3 if node.op is ops.CONV else -2] == 1
-    tile_rows, tile_vectors = (1, count) if is_flat else (min(count, 4 if filters > 1 else 8), 1)
+    width = dims.upper(node.output.shape[-2 if node.op is ops.CONV else -1])
+    vectors = max(math.ceil(min(width, widest) / k.cpu.lanes(dtypes.compute_type(node.output.dtype))), 1)
+    tile_rows, tile_vectors = (1, min(count, vectors)) if is_flat else (min(count, 4 if filters > 1 else 8), 1)
     block = _Block(k, workload, widest, tile_rows, tile_vectors)
     down, across, lane = block.down, block.across, Lane(block.lanes)
     cells = [(row, vector * block.lanes) for row in range(tile_rows) for vector in range(tile_vectors)]

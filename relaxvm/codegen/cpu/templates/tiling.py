@@ -13,6 +13,7 @@ from relaxvm.ir.graph import Node
 
 BLOCK_BOUNDS = 1024, 32  # the most and the fewest rows worth trying
 _MAX_TILE_ROWS = 8  # each row's address takes a general register
+_SHORT_ROW_BYTES = 64
 _UNKNOWN_SIZE = 840  # stands in for a dynamic size: every tile height divides it
 
 
@@ -114,7 +115,8 @@ def rows_per_block(cpu: Cpu, tile: Tile, row_bytes: Dim, weight_bytes: Dim) -> i
     """How many rows to multiply by every panel before moving on. `row_bytes` is what one row adds to the block."""
     if isinstance(weight_bytes, int) and weight_bytes <= cpu.l2_bytes // 4:
         # The weights stay in cache, so small blocks cost nothing, and they read and write memory in order.
-        return 8 * tile.rows
+        # Locating one takes as long as a few very short rows do.
+        return (32 if dims.upper(row_bytes) <= _SHORT_ROW_BYTES else 8) * tile.rows
     fitting = cpu.l2_bytes * 3 // 8 // max(dims.estimate(row_bytes, 256), 1)
     return min(max(fitting, 8 * tile.rows), 512)
 

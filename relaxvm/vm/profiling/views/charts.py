@@ -88,7 +88,7 @@ class Charts:
         ridge = peak - bandwidth, peak
         shapes += [line((left, left + bandwidth), ridge, "roof"), line(ridge, (right, peak), "roof")]
         shapes += [
-            tag("text", SPEED, x=3, y=12),
+            tag("text", SPEED, x=44, y=12),
             tag("text", "FLOPs per byte", x="100%", y="100%", dx=-4, dy=-18, text_anchor="end"),
         ]
         longest = metrics.duration(shown[0]) or 1
