@@ -234,6 +234,8 @@ class PanelGemm:
 
     def _prefetch_epilogue(self, top: Dim) -> None:
         """A tile's outputs and residuals lie a row apart, where the hardware does not look ahead."""
+        if dims.upper(self.gemm.columns) <= self.tile.lanes:  # such short rows are one stream
+            return
         nothing = scalar.identity(Opcode.ADD, self.dtype)
         for row in self.k.range("row", self.tile.rows):
             for column in range(0, self.tile.width, LINE_BYTES // self.output_bytes):
