@@ -18,7 +18,7 @@ GATHERS, DIVISIONS, IDLE_LANES = "gathers", "divisions", "idle lanes"
 FEW_ITEMS, PYTHON = "too few parallel items", "a call into Python"
 
 _SAMPLES = 12
-_DIVISION_COST, _GATHERED_LANE_COST = 40, 6  # in simple instructions, of which a core does a few at once
+_DIVISION_COST, _GATHERED_LANE_COST = 40, 12  # in simple instructions, of which a core does a few at once
 _LARGE_SHARE, _FEW_LANES, _FEW_BUSY = 0.3, 0.5, 0.7
 _SMALL_BYTES, _WORTH_SHARING = 1 << 13, 1 << 20  # a smaller call is all overhead, or is best left to one thread
 

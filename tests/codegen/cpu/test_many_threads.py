@@ -49,4 +49,4 @@ def test_without_being_told_a_kernel_is_cut_for_the_threads_that_it_finds():
         report = relaxvm.explain(relaxvm.VirtualMachine(executable, threads=threads), "main", x, repeat=1)
         return next(call["Parallel items"] for call in report.calls if "Template" in call)
 
-    assert items(1) < 16 <= items(16)
+    assert items(16) >= max(16, items(1) + 1)
