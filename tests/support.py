@@ -1,5 +1,6 @@
 """What the tests share: models, oracles, and memory that exposes faults."""
 
+import copy
 import functools
 import io
 import os
@@ -21,6 +22,7 @@ from relaxvm.codegen.cpu.templates import loops
 from relaxvm.codegen.kernels.template import Template
 from relaxvm.codegen.target import parse_target
 from relaxvm.contrib_byoc.onnxruntime import runtime
+from relaxvm.tools.verify.unsigned_weights import make_weights_unsigned
 from relaxvm.vm import platform
 from relaxvm.vm.context_pool import MODES, ContextPool
 from relaxvm.vm.device import KernelCall
@@ -154,9 +156,9 @@ def _session(model):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or its 8-bit products saturate on AVX2
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    model = copy.deepcopy(model) if isinstance(model, onnx.ModelProto) else onnx.load(model)
+    make_weights_unsigned(model.graph)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 def onnx_session(model):

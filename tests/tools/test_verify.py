@@ -13,6 +13,7 @@ from relaxvm.contrib_byoc.cudnn import convolution
 from relaxvm.contrib_byoc.dnnl import runtime as dnnl
 from relaxvm.frontend import registry
 from relaxvm.ir.window import WindowAxis
+from relaxvm.tools.verify.reference import run_reference
 from relaxvm.vm.format.program import Offload
 from tests import requirements
 from tests.networks import mobilenet_block, transformer_layer
@@ -177,6 +178,18 @@ def test_a_fault_that_changes_an_outputs_size_is_still_named():
 
     found = relaxvm.verify(model("Relu"), reference=model("Abs"), offload=["onnxruntime"])
     assert (found.culprit.nodes, found.output_error) == (["a"], np.inf)
+
+
+@pytest.mark.parametrize("zero", ["", ", z"])
+def test_the_reference_s_integer_products_do_not_saturate(zero):
+    """Without VNNI, ONNX Runtime's own would."""
+    text = f"""(float[4, 64] x) => (int32[4, 8] y) {{
+        q, s, o = DynamicQuantizeLinear(x)  y = MatMulInteger(q, w, o{zero}) }}"""
+    model = onnx_model(text, w=np.full((64, 8), 127, np.int8), z=np.int8(-3))
+    inputs = {"x": np.ones((4, 64), np.float32)}
+    y = run_reference(model, inputs, [], ["y"]).tensors["y"]
+    np.testing.assert_array_equal(y, 64 * 255 * (130 if zero else 127))
+    assert relaxvm.verify(model, inputs).culprit is None
 
 
 def test_infinities_that_the_reference_has_too_are_no_fault():

@@ -28,7 +28,6 @@ def open_session(model: bytes, threads: int) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # its errors come as exceptions too
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # our own kernels run next
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or its 8-bit products saturate on AVX2
     return library().InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

@@ -16,6 +16,7 @@ from relaxvm.errors import Error
 from relaxvm.frontend.onnx.ml.labels import with_labels_as_numbers
 from relaxvm.frontend.onnx.model_file import self_contained
 from relaxvm.tools.verify.subgraphs import Scope, Subgraphs, bodies_of
+from relaxvm.tools.verify.unsigned_weights import make_weights_unsigned
 
 
 class Reference(NamedTuple):
@@ -41,6 +42,7 @@ def run_reference(
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in needed if name not in declared)
     runtime.library()  # outside the `try`, so that a missing package is reported as such
     try:
+        make_weights_unsigned(graph)
         session = runtime.open_session(model.SerializeToString(), limits.usable_cores())
         feeds = _feeds(graph, session, inputs)
         results = dict(zip((info.name for info in graph.output), runtime.run(session, feeds), strict=True))
