@@ -53,6 +53,8 @@ def _module(name: str, *words: str, rehearsal: tuple[str, ...] = ()) -> Step:
 def test_files() -> list[str]:
     """Those that may have tests for a GPU. Some of the others import packages that its machine need not have."""
     paths = (path for path in ROOT.glob("tests/**/test_*.py") if _MENTIONS_A_GPU.search(path.read_text("utf-8")))
+    if not find_spec("onnxscript"):
+        paths = (path for path in paths if path.parent != ROOT / "tests" / "pytorch")
     return sorted(path.relative_to(ROOT).as_posix() for path in paths)
 
 
