@@ -7,7 +7,7 @@ import relaxvm
 from relaxvm import Error, ir
 from relaxvm.codegen.target import parse_target
 from relaxvm.vm import platform
-from tests.support import kernel_names, module_of, normal
+from tests.support import kernel_names, module_of, normal, onnx_model
 
 X86, ARM = "llvm -mtriple=x86_64-linux-gnu", "llvm -mtriple=aarch64-linux-gnu"
 
@@ -30,6 +30,14 @@ def test_dynamic_shapes_get_register_tiles_of_the_targets_vectors(target, instru
     assembly = (tmp_path / "kernels" / "fused_conv2d_relu.s").read_text()
     blocks = re.split(r"\n\.LBB\w+:", assembly)
     assert max(len(re.findall(instruction, block)) for block in blocks) >= 24
+
+
+def test_running_maxima_are_stored_without_masks_on_avx2(tmp_path):
+    text = """(float[480, 128] x) => (y, i, best, at) {
+        y = Softmax<axis = 0>(x)  i = ArgMin<axis = 0>(x)  best, at = TopK<axis = 0>(x, k) }"""
+    relaxvm.compile(onnx_model(text, k=[5]), f"{X86} -mcpu=znver3", dump=tmp_path)
+    assembly = "".join(path.read_text() for path in tmp_path.glob("kernels/*.s"))
+    assert "vmaxps" in assembly and not re.search(r"maskmov\w+\s+%", assembly)
 
 
 def test_identical_kernels_compile_once_and_keep_their_names():

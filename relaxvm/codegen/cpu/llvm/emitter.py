@@ -51,6 +51,7 @@ from relaxvm.ir.opcodes import Opcode
 from relaxvm.ir.scalar import Const, Expr, Follow, Guard, IndexValue, Lookup, Op, Reduce
 
 CURSOR_BEGIN, CURSOR_END, CURSOR_THREAD, CURSOR_CLAIM = range(4)
+_CHOICES = (Opcode.SELECT, Opcode.MAXIMUM, Opcode.MINIMUM, Opcode.FAST_MAXIMUM)
 
 
 def _tails(*parts: Expr) -> list[Lane]:
@@ -71,6 +72,7 @@ class Emitter:
         self.tiles = (EmulatedTiles if cpu.emulates_extensions else Tiles)(indices, cpu)
         self.slots: dict[Var, LLVMValue] = {}  # of the variables that are assigned again
         self.constants: dict[Var, LLVMValue] = {}  # the values of the others
+        self.choices: set[Expr] = set()  # the variables that hold the result of one of `_CHOICES`
         self.values: dict[Expr, LLVMValue] = {}  # within one statement, nothing is assigned
         self.mask: LLVMValue | None = None  # the lanes that may touch memory; None for all
 
@@ -155,10 +157,15 @@ class Emitter:
         for lane in tails:
             self.mask = self._within_mask(self.indices.leading_lanes(lane))
         result = self.expr(value)
+        is_choice = value in self.choices or (isinstance(value, Op) and value.opcode in _CHOICES)
         if isinstance(destination, Load):
+            if is_choice:
+                result = self.memory.to_store_whole(result, destination.dtype)
             active = tails[0].active if len(tails) == 1 and not self.cpu.has_fast_masked_stores else None
             self.memory.store(destination, result, self.mask, active)
             return
+        if is_choice:
+            self.choices.add(destination)
         result = self.builder.splat(result, destination.width)
         if not destination.is_mutable:
             self.constants[destination] = result

@@ -53,6 +53,12 @@ class Memory:
         else:
             self._store_masked(value, pointer, self._or_all(mask, width))
 
+    def to_store_whole(self, choice: LLVMValue, dtype: str) -> LLVMValue:
+        """LLVM turns the store of a choice between a new vector and the stored one into a masked store."""
+        has_slow_masks = self.cpu.has_masked_loads(dtype) and not self.cpu.has_fast_masked_stores
+        size = (width_of(choice) or 1) * dtypes.ITEM_SIZE[dtype]
+        return self.builder.opaque_vector(choice) if has_slow_masks and size in (16, 32) else choice
+
     def _load(self, location: Load, mask: LLVMValue | None) -> LLVMValue:
         lane = self._only_lane(location)
         if lane and (switch := _zero_or_one_factor(location, lane)):
