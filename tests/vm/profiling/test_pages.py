@@ -99,7 +99,7 @@ def test_a_bar_leads_to_its_row_and_its_layer_under_headings_that_stay(open_page
         assert page.locator("#layers .marked").get_attribute("data-layer") == layer
         assert all(is_uncovered(page.locator(part).first) for part in ("tbody.marked td", "li.marked", "th"))
     page.mouse.wheel(0, 300)
-    page.wait_for_function("document.querySelector('tbody.marked').getBoundingClientRect().y < 0")
+    expect(page.locator("tbody.marked td").first).not_to_be_in_viewport()
     assert is_uncovered(page.locator("th").first)
 
 
