@@ -152,13 +152,9 @@ def onnx_model(text, opset=17, **initializers):
 
 
 def _session(model):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
     model = copy.deepcopy(model) if isinstance(model, onnx.ModelProto) else onnx.load(model)
     make_weights_unsigned(model.graph)
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return runtime.open_session(model.SerializeToString(), 1)
 
 
 def onnx_session(model):
