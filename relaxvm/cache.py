@@ -103,7 +103,9 @@ def _own_code() -> str:
     import llvmlite
     import numpy
 
-    digest, package = hashlib.sha256(f"{llvmlite.__version__} {numpy.__version__}".encode()), Path(__file__).parent
-    for path in sorted([*package.rglob("*.py"), *package.rglob("*.cuh")]):
-        digest.update(os.fsencode(path.relative_to(package)) + b"\0" + path.read_bytes() + b"\0")
+    digest, package = hashlib.sha256(f"{llvmlite.__version__} {numpy.__version__}".encode()), os.path.dirname(__file__)
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk(package) for name in names)
+    for path in sorted(path for path in paths if path.endswith((".py", ".cuh"))):  # pathlib takes four times as long
+        with open(path, "rb", buffering=0) as file:
+            digest.update(os.fsencode(path.removeprefix(package)) + b"\0" + file.read() + b"\0")
     return digest.hexdigest()

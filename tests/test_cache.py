@@ -10,7 +10,9 @@ import onnx
 import pytest
 
 import relaxvm
-from relaxvm import Error, cache
+from relaxvm import Error, cache, limits
+from relaxvm.frontend import hashing
+from relaxvm.frontend.onnx.model_file import read_model
 from tests.support import assert_close, in_a_new_process, module_of, normal, onnx_model, run
 
 X, W = normal(3, 32), normal(32, 32, seed=1)
@@ -50,6 +52,39 @@ def test_whatever_changes_the_code_changes_the_key(tmp_path, monkeypatch):
     assert is_built(MODEL, tmp_path, dump=tmp_path / "dump")
     monkeypatch.setattr(cache, "_own_code", lambda: "another release")
     assert is_built(MODEL, tmp_path)
+
+
+def test_every_byte_counts_however_many_cores_hash_it(monkeypatch):
+    monkeypatch.setattr(hashing, "_PIECE", 4)
+    data = bytes(range(200))
+    variants = [[data], [data, b""], [b"", data], [data[:100], data[100:]], [data[4:] + data[:4]], [data + b"\0"]]
+    variants += [[data[:at] + b"\xff" + data[at + 1 :]] for at in (0, 99, 199)]
+    assert len({*map(hashing.hash_buffers, variants)}) == len(variants)
+    shared = hashing.hash_buffers([data])
+    monkeypatch.setattr(limits, "usable_cores", lambda: 1)
+    assert hashing.hash_buffers([np.frombuffer(data, np.uint8)]) == shared
+
+
+def test_a_model_is_read_without_its_weights_and_with_all_else():
+    model = onnx_model(TEXT, w=W, small=X)
+    model.graph.initializer.append(onnx.helper.make_tensor("listed", onnx.TensorProto.FLOAT, W.shape, W.ravel()))
+    model.graph.doc_string = model.doc_string = "long " * 1000
+    data = model.SerializeToString()
+    model.graph.initializer[0].raw_data = b""
+    model.graph.initializer[2].ClearField("float_data")
+    assert read_model(data, needs_weights=False)[0] == model
+    for damaged in (data[:-1], data[: len(data) // 2], data + b"\xff" * 20, b"\0" + data):
+        with pytest.raises(Error, match="is not an ONNX model"):
+            read_model(damaged, needs_weights=False)
+
+
+def test_a_start_from_the_cache_imports_no_template(tmp_path):
+    onnx.save(MODEL, tmp_path / "model.onnx")
+    relaxvm.onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    code = "import sys, relaxvm.onnxruntime as ort\nort.InferenceSession(sys.argv[1])\nprint(*sys.modules)"
+    modules = in_a_new_process("-c", code, tmp_path / "model.onnx").stdout.split()
+    assert "relaxvm.codegen.cpu.target" in modules
+    assert {"relaxvm.codegen.cpu.templates", "relaxvm.codegen.cpu.llvm", "relaxvm.vm.host.compiler"}.isdisjoint(modules)
 
 
 def test_external_data_is_part_of_the_key(tmp_path):

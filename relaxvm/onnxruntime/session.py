@@ -42,13 +42,12 @@ class InferenceSession:
         self._options = options = copy.deepcopy(sess_options or SessionOptions())
         if options.optimized_model_filepath:
             refuse("optimized_model_filepath", "leave it out, since compiled models are cached")
-        model, _ = read_model(path_or_bytes)
+        model, _ = read_model(path_or_bytes, needs_weights=False)
         constants = {tensor.name for tensor in model.graph.initializer}
         inputs = [info for info in model.graph.input if info.name not in constants]
         self._inputs, self._outputs = [*map(node_arg, inputs)], [*map(node_arg, model.graph.output)]
         self._positions = {output.name: position for position, output in enumerate(self._outputs)}
         self._metadata, self._unranked = metadata_of(model), [info.name for info in inputs if _lacks_rank(info)]
-        del model, inputs  # so that the weights are not held twice while compiling
         self._compile = partial(pipeline.compile, path_or_bytes, cache=chosen_folder(cache))
         self._lock = threading.Lock()
         self.set_providers(providers, provider_options)

@@ -11,6 +11,7 @@ import pytest
 
 from relaxvm import ir, pipeline
 from relaxvm.codegen.cpu.target import CpuTarget
+from relaxvm.codegen.cpu.templates import TEMPLATES
 from relaxvm.codegen.cpu.templates.winograd import plan as winograd_plan
 from relaxvm.codegen.cuda.templates import block_tile
 from relaxvm.codegen.target import parse_target
@@ -80,7 +81,7 @@ def check(target, draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32", c
 @pytest.fixture
 def no_planar_template(monkeypatch):
     """It would take the convolutions with few filters."""
-    monkeypatch.setattr(CpuTarget, "templates", [item for item in CpuTarget.templates if item.name != "planar"])
+    monkeypatch.setattr(CpuTarget, "templates", [item for item in TEMPLATES if item.name != "planar"])
 
 
 def geometry(draw, rank):

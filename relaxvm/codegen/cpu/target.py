@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,24 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relaxvm import dtypes, limits
-from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.dot_instructions import EXTENSIONS, Extension
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.llvm.backend import meanwhile, on_all_cores
-from relaxvm.codegen.cpu.llvm.compiler import Compiler, compiler_for
-from relaxvm.codegen.cpu.outline import outline
-from relaxvm.codegen.cpu.templates import TEMPLATES, conv_chain, planar
 from relaxvm.codegen.kernels.target import Dump, MachineCode, Pass, Progress, Target
+from relaxvm.codegen.kernels.template import Template
 from relaxvm.codegen.tir import nodes as tir
-from relaxvm.codegen.tir.builder import scratch_bytes
+from relaxvm.codegen.tir.builder import StatementBuilder, scratch_bytes
 from relaxvm.errors import Error
 from relaxvm.ir.dims import Dim
 from relaxvm.partition.chains import join_chains
+from relaxvm.threads import meanwhile, on_all_cores
 from relaxvm.transform.channels_first import restore_layout
 from relaxvm.transform.concatenation import concatenate_in_place
 from relaxvm.vm import platform
 from relaxvm.vm.format.program import Kernel
-from relaxvm.vm.host.compiler import runtime_object
 from relaxvm.vm.platform import Platform
 
 OPTIONS = {"-mcpu": "NAME", "-mtriple": "TRIPLE", "-mattr": "+FEATURE"}
@@ -35,9 +31,16 @@ OPTIONS = {"-mcpu": "NAME", "-mtriple": "TRIPLE", "-mattr": "+FEATURE"}
 
 @dataclass(frozen=True)
 class CpuTarget(Cpu, Target):
+    """Its methods import the code generator, which takes longer than all the rest of a start from the cache."""
+
     device = "cpu"
     kind = "llvm"
-    templates = TEMPLATES
+
+    @property
+    def templates(self) -> Sequence[Template]:
+        from relaxvm.codegen.cpu.templates import TEMPLATES
+
+        return TEMPLATES
 
     @property
     def description(self) -> str:
@@ -77,30 +80,42 @@ class CpuTarget(Cpu, Target):
         return self.registers
 
     def passes_before_fusion(self, as_released: bool = False) -> list[Pass]:
+        from relaxvm.codegen.cpu.templates import planar
+
         layout = partial(restore_layout, planar_template=partial(planar.if_channels_first, cpu=self))
         passes: list[Pass] = [] if as_released else [("channels_first", layout)]
         return [*passes, ("concatenation", concatenate_in_place)]
 
     def passes_after_fusion(self, as_released: bool = False) -> list[Pass]:
+        from relaxvm.codegen.cpu.templates import conv_chain
+
         stages = partial(conv_chain.stages_to_chain, cpu=self, takes_few_channels=as_released)
         return [("chain", partial(join_chains, stages_to_chain=stages, template=conv_chain.TEMPLATE))]
 
     def warming_up(self) -> AbstractContextManager[None]:
+        from relaxvm.vm.host.compiler import runtime_object
+
         return meanwhile(partial(runtime_object, self.triple))
 
     def check_toolchain(self) -> None:
         """llvmlite has every supported architecture built in."""
 
-    def builder(self, kernel: tir.Kernel) -> CpuBuilder:
+    def builder(self, kernel: tir.Kernel) -> StatementBuilder:
+        from relaxvm.codegen.cpu.builder import CpuBuilder
+
         return CpuBuilder(kernel, self)
 
     def outline(self, kernel: tir.Kernel) -> list[Any]:
+        from relaxvm.codegen.cpu.outline import outline
+
         return outline(kernel, self)
 
     def launch_operands(self, kernel: tir.Kernel) -> Sequence[Dim]:
         return [scratch_bytes(kernel.scratch)]
 
     def compile(self, kernels: Iterable[tir.Kernel], write: Dump, report: Progress) -> MachineCode:
+        from relaxvm.codegen.cpu.llvm.compiler import compiler_for
+
         symbols: dict[str, str] = {}
         products: set[tir.Products] = set()  # code that needs no extension runs on every CPU of its level
 
@@ -112,9 +127,9 @@ class CpuTarget(Cpu, Target):
             module = compiler.optimized_module(kernel)
             write(f"kernels/{kernel.name}.ll", module.__str__)
             write(f"kernels/{kernel.name}.s", partial(compiler.assembly, module))
-            return _Job(kernel.name, compiler, module)
+            return _Job(kernel.name, partial(compiler.object_code, module))
 
-        finished = on_all_cores(lambda job: job.compiler.object_code(job.module), map(job, kernels))
+        finished = on_all_cores(lambda job: job.object_code(), map(job, kernels))
         objects = {done.name: code for done, code in finished}
         needed = self._only_for(products).platform
         return MachineCode(needed, {name: Kernel(symbols[name], objects[name]) for name in symbols}, {})
@@ -124,8 +139,7 @@ class _Job(NamedTuple):
     """A kernel on its way through LLVM's backend."""
 
     name: str
-    compiler: Compiler
-    module: Any
+    object_code: Callable[[], bytes]
 
 
 _V3 = (

@@ -32,7 +32,11 @@ class MachineCode(NamedTuple):
 class Target(ABC):
     device: ClassVar[str]  # as a backend names it: "cpu" or "cuda"
     kind: ClassVar[str]  # as target strings and the bytecode's calls name it: "llvm" or "cuda"
-    templates: ClassVar[Sequence[Template]]  # in order of preference; the last is generic
+
+    @property
+    @abstractmethod
+    def templates(self) -> Sequence[Template]:
+        """In order of preference. The last is generic."""
 
     @property
     @abstractmethod

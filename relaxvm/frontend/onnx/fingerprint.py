@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import re
 from typing import Any
 
 import numpy as np
@@ -13,9 +11,11 @@ from onnx.external_data_helper import uses_external_data
 
 from relaxvm import files
 from relaxvm.errors import Error
+from relaxvm.frontend.hashing import hash_buffers
 from relaxvm.frontend.onnx.model_file import all_nodes, read_model, tensors_inside
 from relaxvm.frontend.onnx.order import graphs_of
 from relaxvm.frontend.onnx.tensors import TensorReader
+from relaxvm.frontend.onnx.wire import without_weights
 from relaxvm.frontend.registry import USER_OPERATORS
 
 
@@ -25,13 +25,12 @@ def fingerprint(source: Any) -> str | None:
     None if it may have a user's operator, whose converter could depend on anything.
     """
     contents = _contents(source)
-    if any(re.search(re.escape(name.rpartition(".")[2].encode()), contents) for name in USER_OPERATORS):
+    graph = without_weights(memoryview(contents))
+    if any(name.rpartition(".")[2].encode() in graph for name in USER_OPERATORS):
         return None
-    digest = hashlib.sha256(onnx.__version__.encode() + hashlib.sha256(contents).digest())
-    if re.search(b"location", contents):  # every external tensor has that key, and parsing takes longer than looking
-        for data in _external_data(source):
-            digest.update(hashlib.sha256(data.data).digest())
-    return digest.hexdigest()
+    # Every external tensor has that key, and parsing takes longer than looking.
+    external = _external_data(source) if b"location" in graph else []
+    return hash_buffers([onnx.__version__.encode(), contents, *external])
 
 
 def _contents(source: Any) -> Any:
@@ -47,7 +46,7 @@ def _contents(source: Any) -> Any:
 
 
 def _external_data(source: Any) -> list[np.ndarray]:
-    model, path = read_model(source)
+    model, path = read_model(source, needs_weights=False)
     reader = TensorReader(path)
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
     graphs = [model.graph, *(graph for node in all_nodes(nodes) for graph in graphs_of(node))]

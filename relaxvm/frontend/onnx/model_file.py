@@ -16,6 +16,7 @@ from relaxvm import file_kinds, files, limits
 from relaxvm.errors import Error
 from relaxvm.frontend.onnx.order import graphs_of, names_read, sort_in_place
 from relaxvm.frontend.onnx.tensors import TensorReader
+from relaxvm.frontend.onnx.wire import without_weights
 
 _LOOPS = ("Loop", "Scan", "SequenceMap")
 _TOO_DEEP = f"its graphs and functions nest more than {limits.MAX_NESTING} deep"
@@ -29,7 +30,7 @@ class _Extent(NamedTuple):
     loops: int = 0  # of loops inside each other
 
 
-def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
+def read_model(model: Any, *, needs_weights: bool = True) -> tuple[onnx.ModelProto, Path | None]:
     """The model, and its path if it came from a file."""
     path, name = None, "the model"
     if isinstance(model, str | os.PathLike):
@@ -42,7 +43,7 @@ def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
             with files.reading(model) as file:
                 model = file.read(onnx.checker.MAXIMUM_PROTOBUF)
     if isinstance(model, bytes | bytearray | memoryview):
-        model = _parsed(memoryview(model), name)
+        model = _parsed(memoryview(model), name, needs_weights)
     if not isinstance(model, onnx.ModelProto):
         raise Error(f"cannot compile a {type(model).__name__}; give a path, bytes, an onnx.ModelProto or an ir.Module")
     if not model.graph.output or not model.opset_import:
@@ -57,9 +58,9 @@ def read_model(model: Any) -> tuple[onnx.ModelProto, Path | None]:
     return model, path
 
 
-def _parsed(data: memoryview, name: str) -> onnx.ModelProto:
+def _parsed(data: memoryview, name: str, needs_weights: bool) -> onnx.ModelProto:
     try:
-        model: onnx.ModelProto | None = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto | None = onnx.ModelProto.FromString(data if needs_weights else without_weights(data))
     except DecodeError:
         model = None
     if model is None or not model.graph.output:

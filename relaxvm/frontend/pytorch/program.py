@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from relaxvm import file_kinds, files
 from relaxvm.errors import Error
+from relaxvm.frontend.hashing import hash_buffers
 
 SUFFIX = ".pt2"
 MODULE_KEY = "relaxvm.module"  # of a node's annotation that names its module, after another tracing
@@ -36,7 +36,7 @@ def as_program(model: Any) -> TorchProgram | None:
     if isinstance(model, TorchProgram):
         return model
     if isinstance(model, str | os.PathLike) and os.fspath(model).lower().endswith(SUFFIX):
-        return TorchProgram(lambda: _load(model), lambda: hashlib.sha256(files.mapped(model).data).hexdigest())
+        return TorchProgram(lambda: _load(model), lambda: hash_buffers([files.mapped(model)]))
     if (torch := sys.modules.get("torch")) is None:
         return None
     if isinstance(model, torch.nn.Module):
@@ -83,14 +83,13 @@ def hash_graph(module: Any, tensors: Iterable[Any], facts: object) -> str | None
         return None
     types = [(item.dtype, item.shape) for node in nodes if isinstance(item := node.meta.get("val"), torch.Tensor)]
     described = [item.code for item in graphs], types, [*map(module_name, nodes)], facts, torch.get_default_dtype()
-    digest = hashlib.sha256(repr(described).encode())
+    buffers = [repr(described).encode()]
     for tensor in tensors:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
             return None
         dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        digest.update(repr((dense.dtype, dense.shape)).encode())
-        digest.update(dense.reshape(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()
+        buffers += [repr((dense.dtype, dense.shape)).encode(), dense.reshape(-1).view(torch.uint8).numpy()]
+    return hash_buffers(buffers)
 
 
 def module_name(node: Any) -> str:

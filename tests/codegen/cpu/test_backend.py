@@ -8,6 +8,7 @@ import pytest
 import relaxvm
 from relaxvm import limits
 from relaxvm.codegen.cpu.llvm import backend
+from relaxvm.threads import on_all_cores
 from tests.support import module_of
 
 
@@ -25,7 +26,7 @@ def many_kernels():
 
 
 def threads_used(count):
-    jobs = backend.on_all_cores(lambda _: str(threading.get_ident()).encode(), range(count))
+    jobs = on_all_cores(lambda _: str(threading.get_ident()).encode(), range(count))
     return {int(ident) for _, ident in jobs}
 
 
@@ -39,7 +40,7 @@ def test_the_code_is_the_same_on_any_number_of_cores(four_cores, no_reuse, monke
 
 def test_jobs_run_side_by_side(four_cores):
     meeting = threading.Barrier(2, timeout=60)
-    results = dict(backend.on_all_cores(lambda job: bytes([job, meeting.wait() // 2]), range(2)))
+    results = dict(on_all_cores(lambda job: bytes([job, meeting.wait() // 2]), range(2)))
     assert results == {0: b"\0\0", 1: b"\1\0"}
 
 
@@ -68,7 +69,7 @@ def test_a_failure_on_a_helper_reaches_the_caller(four_cores):
         raise MemoryError
 
     with pytest.raises(MemoryError):
-        list(backend.on_all_cores(fail_on_a_helper, range(5)))
+        list(on_all_cores(fail_on_a_helper, range(5)))
 
 
 def test_an_interrupt_leaves_nothing_behind(four_cores, no_reuse):
