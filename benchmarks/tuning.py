@@ -21,7 +21,7 @@ from relaxvm.codegen.cpu.templates import depthwise_pool, tiling
 def poor_defaults() -> Iterator[None]:
     """Tiles of two accumulators, and blocks of two tiles."""
 
-    def tile(target, dtype, rows, columns, width=None):
+    def tile(target, dtype, rows, columns, width=None, **_):
         lanes = target.lanes(dtype)
         return tiling.Tile(2, width // lanes if width else 1, lanes)
 
