@@ -83,6 +83,14 @@ def _needs_division(reshape: Node, readers: Sequence[Node]) -> bool:
     )
 
 
+def _cuts_broadcast_rows(reshape: Node, source: Node) -> bool:
+    """Whether rows that share an operand's element are cut where the sizes do not show, so each index is divided."""
+    old, new = reshape.inputs[0].shape[-1:], reshape.output.shape[-1:]
+    if not old or not new or isinstance(old[0], int) or old[0] % new[0] == 0 or new[0] % old[0] == 0:
+        return False
+    return any(value.shape[-1:] == (1,) and value.tensor.size != 1 for value in source.inputs)
+
+
 def _can_store_through(anchor: Node, transpose: Node) -> bool:
     """Any kernel can reorder its output's outer axes. Some, as a dense convolution's, can write channels first."""
     if transpose.op is not ops.TRANSPOSE:
@@ -170,7 +178,7 @@ class _Fusion:
                 return None
             if source is None or not _is_inlinable(source):
                 return None
-            if not access.reads and _needs_division(node, access.members):
+            if not access.reads and (_needs_division(node, access.members) or _cuts_broadcast_rows(node, source)):
                 return None
         if node.op is ops.GATHER_ELEMENTS and (access.rereads or access.reads):
             return None  # each element is a gather, which is best done once and in the order of its positions

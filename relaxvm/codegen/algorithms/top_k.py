@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from relaxvm import dtypes
 from relaxvm.codegen.algorithms.heap import Heap
 from relaxvm.codegen.algorithms.merge_sort import MergeSort
@@ -18,6 +20,7 @@ from relaxvm.ir.scalar import Const, index_value
 _MOST_INSERTED = 16  # insertion costs a step for each element and each place
 _SHORT_ROW = 128  # in a longer one, few enough elements pass the threshold to pay for finding it
 _STEPS_OF_A_SELECTION = 64  # of insertion, which take as long as selecting from even the shortest row
+_STEPS_PER_ITEM = 128  # of insertion: enough to hide the cost of locating the item
 _CHUNK = 1 << 16  # elements, after which the candidates may be cut back to the best; it bounds the scratch
 _GROUP_DEPTH = 4  # vectors that are combined in a register, before their minimum is updated in memory
 
@@ -66,11 +69,12 @@ def by_threshold(k: StatementBuilder, workload: Workload) -> None:
     inserts = dims.is_less(rows.count, _MOST_INSERTED + 1) * dims.maximum(dims.is_less(lanes // 4, across), is_brief)
     if not is_strided:
         inserts *= dims.is_less(rows.length, _SHORT_ROW + 1)
-    together = 1 + inserts * (lanes - 1)
+    batch = lanes * dims.clamp(_STEPS_PER_ITEM // dims.maximum(rows.length, 1), 1, _STEPS_PER_ITEM)
+    together = dims.maximum(inserts * batch, 1)
     with k.each_item([outer_size if is_strided else 1, dims.ceildiv(across, together)], rows.cycles) as (outer, block):
         with k.if_positive(inserts):
-            for offset, lane in k.sweep(dims.clamp(across - block * lanes, 0, lanes), rows.key_type):
-                row = block * lanes + offset
+            for offset, lane in k.sweep(k.let("rows", dims.clamp(across - block * batch, 0, batch)), rows.key_type):
+                row = block * batch + offset
                 _insert(k, rows, *((outer, row) if is_strided else (row, 0)), lane)
         with k.if_positive(1 - inserts):
             if isinstance(rows.stride, Symbol):  # it may turn out to be short, which needs no gathers
@@ -143,15 +147,15 @@ def _threshold(k: StatementBuilder, rows: _Rows, ranking: Ranking, entries: Merg
     groups = vectors * lanes
     with k.if_positive(rows.length - 2 * groups + 1):
         minima = k.scratch("minima", rows.key_type, groups)
-        depth = k.let("depth", dims.clamp(rows.length // (8 * groups), 1, _GROUP_DEPTH))
         for vector in k.range("v", vectors):
             k.assign(minima[vector * lanes + lane], greatest)
-        for turn, vector in k.grid("v", [rows.length // (groups * depth), vectors]):
-            least = k.var("least", minima[vector * lanes + lane], lane)
-            for step in k.range("step", depth):
-                key = ranking.key(((turn * vectors + vector) * depth + step) * lanes + lane)
-                k.assign(least, scalar.apply(Opcode.MINIMUM, least, key))
-            k.assign(minima[vector * lanes + lane], least)
+        is_long = dims.is_less(4 * _GROUP_DEPTH * groups, rows.length)
+        for depth, applies in ((_GROUP_DEPTH, is_long), (1, 1 - is_long)):
+            with k.if_positive(applies):
+                for turn, vector in k.grid("v", [rows.length // (groups * depth), vectors]):
+                    first, least = (turn * vectors + vector) * depth, minima[vector * lanes + lane]
+                    keys = [ranking.key((first + step) * lanes + lane) for step in range(depth)]
+                    k.assign(least, reduce(partial(scalar.apply, Opcode.MINIMUM), [*keys, least]))
         for group in k.range("group", groups):
             entries[group] = entry_of(minima[group], group)
         k.assign(threshold, key_of(entries[entries.sort(groups, rows.count) + rows.count - 1]))

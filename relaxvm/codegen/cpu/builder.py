@@ -93,6 +93,28 @@ class CpuBuilder(StatementBuilder):
                 tail = Lane(width, like % width if isinstance(like, int) else rest)
                 yield [whole * width + tail], tail
 
+    def overlapping(self, extent: Dim, length: Dim, step: int) -> Iterator[Dim]:
+        """The starts of pieces of `length` that cover an extent, which is no shorter. The last overlaps its neighbour."""
+        for number in self.range("i", dims.ceildiv(extent, step)):
+            is_whole = length == step and extent % step == 0
+            yield number * step if is_whole else self.let("at", dims.clamp(extent - length, 0, number * step))
+
+    def covering(self, extent: Dim, width: int, like: Dim | None = None) -> Iterator[Dim]:
+        """Like `vectors`, for work that may be done twice: where a mask would be slow, vectors overlap instead."""
+        if dims.upper(extent) <= 1:
+            yield from self.range("j", extent)
+            return
+        if self.cpu.has_fast_masked_stores or isinstance(extent, int) or (like is not None and like % width == 0):
+            yield from (at for at, _ in self.vectors(extent, width, like=like))
+            return
+        half = max(width // 2, 2)
+        with self.if_positive(extent - width + 1):
+            yield from (at + Lane(width) for at in self.overlapping(extent, width, width))
+        with self.if_positive(dims.minimum(extent - half + 1, width - extent)):
+            yield from (at + Lane(half) for at in (0, self.let("at", dims.maximum(extent - half, 0))))
+        with self.if_positive(half - extent):
+            yield from self.range("j", extent)
+
     def store_all(self, elements: Sequence[tuple[Load, Expr]], lane: Lane) -> None:
         """Computes a few vectors before storing any, so that long chains of arithmetic can be interleaved."""
         for start in range(0, len(elements), INTERLEAVE):

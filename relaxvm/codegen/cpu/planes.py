@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import islice
 
 from relaxvm import dtypes
@@ -21,6 +21,7 @@ Segment = tuple[Dim, Dim, Expr]  # its start, its stop and the value of an eleme
 MOST_INTERLEAVED = 8  # columns
 MOST_UNROLLED = 15  # columns that are made of several short axes, along none of which a vector could run
 _TOO_NARROW_FOR_VECTORS = 3
+_NARROWEST_VECTOR = 4
 _SHORT_ROW, _ROWS_IN_CACHE = 4, 32  # vectors, and how many such rows stay in L1
 _LONGEST_TURNED_STRIDE = 4
 _MOST_SEGMENTS, _LARGEST_SEGMENTED = 6, 48  # each segment of a row repeats some of these expressions
@@ -34,7 +35,11 @@ def fill_plane(
     if 0 in (rows, columns):
         return
     plane = _Plane(k, rows, columns, element)
-    if bands := plane.bands():
+    if cases := plane.cases():
+        for applies, value in cases:
+            with k.if_positive(applies):
+                fill_plane(k, rows, columns, partial(plane.element_of, value), like)
+    elif bands := plane.bands():
         for start, stop, value in bands:
             plane.fill_band(start, stop, value)
     elif plane.can_interleave():
@@ -78,6 +83,19 @@ class _Plane:
     def element(self, row: Dim, column: Dim, parts: Mapping[Expr, Expr] | None = None) -> Element:
         return Element(*scalar.substitute(self.sample, {self.row: row, self.column: column}, parts))
 
+    def element_of(self, value: Expr, row: Dim, column: Dim) -> Element:
+        return Element(*scalar.substitute((self.sample.destination, value), {self.row: row, self.column: column}))
+
+    def cases(self) -> list[tuple[Dim, Expr]]:
+        """The two sides of a guard that the sizes decide for the whole plane, each with what is positive if it applies."""
+        parts = list(scalar.walk(self.sample.value))
+        for guard in (part for part in parts if isinstance(part, Guard) and len(parts) <= _LARGEST_SEGMENTED):
+            if not any(symbol.is_index for symbol in dims.symbols_of(guard.margins)):
+                margin, same = reduce(dims.minimum, guard.margins), {symbol: symbol for symbol in guard.symbols}
+                sides = (margin + 1, guard.inside), (-margin, guard.outside)
+                return [(applies, scalar.substitute(self.sample.value, same, {guard: side})) for applies, side in sides]
+        return []
+
     def fill_rows(self, like: Dim | None) -> None:
         k, lanes, (destination, value) = self.k, self.lanes, self.sample
         is_fixed = isinstance(self.columns if like is None else like, int)
@@ -85,45 +103,36 @@ class _Plane:
             widest = max(dtypes.ITEM_SIZE[part.dtype] for part in (destination, *scalar.walk(value)))
             while 2 * lanes * widest <= k.cpu.vector_bytes and self.columns % (2 * lanes) == 0:
                 lanes *= 2
-        unroll = INTERLEAVE if is_long_latency(value) else 1
         if segments := self._few_segments(self.column, self.columns):
-            like, unroll = None, 1
-        segments = segments or [(0, self.columns, value)]
-        if self.rows == 1 or is_fixed:
-            for row in k.range("i", self.rows):
-                for segment in segments:
-                    self._fill_row(row, segment, lanes, like, unroll)
+            self._fill_segments(segments, lanes)
             return
+        is_short = 0 if self.rows == 1 or is_fixed else dims.is_less(self.columns, _SHORT_ROW * lanes + 1)
+        with k.if_positive(is_short):
+            self._fill_short_rows(lanes, like)
+        with k.if_positive(1 - is_short):
+            unroll = INTERLEAVE if is_long_latency(value) else 1
+            for row in k.range("i", self.rows):
+                for columns, lane in k.vector_groups(self.columns, lanes, like=like, unroll=unroll):
+                    k.store_all([self.element(row, column) for column in columns], lane)
+
+    def _fill_short_rows(self, lanes: int, like: Dim | None) -> None:
+        """They go down the plane, since a loop of unknown length takes longer to start than one of them does."""
+        k = self.k
         for group in k.range("group", dims.ceildiv(self.rows, _ROWS_IN_CACHE)):
             top = group * _ROWS_IN_CACHE
-            rows = partial(k.range, "i", dims.minimum(self.rows, top + _ROWS_IN_CACHE), start=top)
-            for segment in segments:
-                self._fill_rows_of_any_length(rows, segment, lanes, like, unroll)
+            for column in k.covering(self.columns, lanes, like):
+                for row in k.range("i", dims.minimum(self.rows, top + _ROWS_IN_CACHE), start=top):
+                    k.assign(*self.element(row, column))
 
-    def _fill_row(self, row: Dim, segment: Segment, lanes: int, like: Dim | None, unroll: int) -> None:
-        start, stop, value = segment
-        count = stop if start == 0 else dims.maximum(stop - start, 0)
-        for positions, lane in self.k.vector_groups(count, lanes, like=like, unroll=unroll):
-            places = [{self.row: row, self.column: start + position} for position in positions]
-            self.k.store_all([scalar.substitute((self.sample.destination, value), place) for place in places], lane)
-
-    def _fill_rows_of_any_length(
-        self, rows: Callable[[], Iterable[Dim]], segment: Segment, lanes: int, like: Dim | None, unroll: int
-    ) -> None:
-        """Short rows, and the ends of all, go down the plane, since a loop takes longer to start than they do."""
-        k, (start, stop, value) = self.k, segment
-        # A mirrored border is a few columns, for which a vector and its mask take longer to reverse than scalars do.
-        is_border = (start, stop) != (0, self.columns) and -1 in load_strides(value, self.column)
-        start, count = k.let("start", start), k.let("count", dims.maximum(stop - start, 0))
-        is_long, whole = dims.is_less(_SHORT_ROW * lanes - 1, count), count // lanes * lanes
-        with k.if_positive(is_long):
-            for row in rows():
-                self._fill_row(row, (start, start + whole, value), lanes, lanes, unroll)
-        first, rest = k.let("first", start + is_long * whole), k.let("rest", dims.maximum(count - is_long * whole, 0))
-        for position in k.range("j", rest) if is_border else (at for at, _ in k.vectors(rest, lanes, like=like)):
-            for row in rows():
-                place = {self.row: row, self.column: first + position}
-                k.assign(*scalar.substitute((self.sample.destination, value), place))
+    def _fill_segments(self, segments: Sequence[Segment], lanes: int) -> None:
+        k = self.k
+        spans = [(k.let("start", start), k.let("count", dims.maximum(stop - start, 0))) for start, stop, _ in segments]
+        for row in k.range("i", self.rows):
+            for (start, count), (_, _, value) in zip(spans, segments, strict=True):
+                # A mirrored border is a few columns, which take longer to reverse as a vector.
+                is_border = not isinstance(count, int) and -1 in load_strides(value, self.column)
+                for column in k.range("j", count) if is_border else k.covering(count, lanes):
+                    k.assign(*self.element_of(value, row, start + column))
 
     def bands(self) -> list[Segment]:
         """A narrow plane's vectors span several rows, so it is cut between rows."""
@@ -135,7 +144,7 @@ class _Plane:
         top, rows = k.let("top", start), k.let("rows", dims.maximum(stop - start, 0))
 
         def element(row: Dim, column: Dim) -> Element:
-            return Element(*scalar.substitute(sample, {self.row: top + row, self.column: column}))
+            return self.element_of(value, top + row, column)
 
         indices = (dim for root in sample for part in scalar.walk(root) for dim in part.indices())
         if all(is_even(dim, self.row, self.column) for dim in indices):
@@ -158,15 +167,11 @@ class _Plane:
         for guard in (part for part in parts if isinstance(part, Guard)):
             for margin in guard.margins:
                 step, symbols = dims.stride_of(margin, along), dims.symbols_of([margin])
-                is_about_sizes = not any(symbol.is_index for symbol in symbols)  # one side then has the whole axis
-                if not is_about_sizes and (step not in (1, -1) or not moving.isdisjoint(symbols)):
+                if step not in (1, -1) or not moving.isdisjoint(symbols):
                     continue
                 others = tuple(other for other in guard.margins if other != margin)
                 inside = replace(guard, margins=others) if others else guard.inside
-                if is_about_sizes:
-                    edge = dims.clamp(dims.is_less(-1, margin) * stop, start, stop)
-                else:
-                    edge = dims.clamp(along - margin if step == 1 else margin + along + 1, start, stop)
+                edge = dims.clamp(along - margin if step == 1 else margin + along + 1, start, stop)
                 sides = (guard.outside, inside) if step == 1 else (inside, guard.outside)
                 for first, end, side in zip((start, edge), (edge, stop), sides, strict=True):
                     if first != end:
@@ -202,15 +207,17 @@ class _Plane:
 
     def fill_interleaved(self) -> None:
         """Computes a vector down each column, and interleaves their lanes with shuffles."""
-        k, size, lane = self.k, self.lanes, Lane(self.lanes)
+        k, sizes = self.k, [self.lanes] if self.lanes <= _NARROWEST_VECTOR else [self.lanes, _NARROWEST_VECTOR]
         assert isinstance(self.columns, int)
-        with k.if_positive(self.rows - size + 1):
-            for top in _overlapping(k, self.rows, size, size):
-                start, columns = self.element(top, 0).destination, range(self.columns)
-                vectors = [k.var("column", self.element(top + lane, column).value, lane) for column in columns]
-                for number, vector in enumerate(_interleaved(k, vectors, lane)):
-                    k.assign(start.buffer[start.offset + number * size + lane], vector)
-        self.fill_scalars(self.rows * dims.is_less(size - 1, self.rows))
+        for size in sizes:
+            lane, enough = Lane(size), self.rows - size + 1
+            with k.if_positive(enough if size == self.lanes else dims.minimum(enough, self.lanes - self.rows)):
+                for top in k.overlapping(self.rows, size, size):
+                    start, columns = self.element(top, 0).destination, range(self.columns)
+                    vectors = [k.var("column", self.element(top + lane, column).value, lane) for column in columns]
+                    for number, vector in enumerate(_interleaved(k, vectors, lane)):
+                        k.assign(start.buffer[start.offset + number * size + lane], vector)
+        self.fill_scalars(self.rows * dims.is_less(sizes[-1] - 1, self.rows))
 
     def parts_to_turn(self) -> list[Expr]:
         """Those whose loads are too far apart along a row for shuffles."""
@@ -231,8 +238,8 @@ class _Plane:
         """Computes `parts` down the columns of a tile, transposes them in registers, and does the rest by rows."""
         k, size, lane = self.k, self.lanes, Lane(self.lanes)
         down, along = Lane(size, height), Lane(size, width)
-        for top in _overlapping(k, self.rows, height, size):
-            for left in _overlapping(k, self.columns, width, size):
+        for top in k.overlapping(self.rows, height, size):
+            for left in k.overlapping(self.columns, width, size):
                 last, turned = min(dims.upper(width), size), {}
                 places = [
                     {self.row: top + down, self.column: left + dims.minimum(at, width - 1)} for at in range(int(last))
@@ -243,13 +250,6 @@ class _Plane:
                 for row in range(size):
                     with k.if_positive(height - row):
                         k.assign(*self.element(top + row, left + along, {part: turned[part][row] for part in parts}))
-
-
-def _overlapping(k: CpuBuilder, extent: Dim, length: Dim, step: int) -> Iterator[Dim]:
-    """The starts of pieces of `length` that cover an extent, which is no shorter. The last overlaps the one before."""
-    for number in k.range("i", dims.ceildiv(extent, step)):
-        is_whole = length == step and extent % step == 0
-        yield number * step if is_whole else k.let("at", dims.clamp(extent - length, 0, number * step))
 
 
 def _interleaved(k: CpuBuilder, vectors: Sequence[Var], lane: Lane) -> Iterator[Var]:

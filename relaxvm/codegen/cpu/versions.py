@@ -108,6 +108,9 @@ def _usual_sizes(workload: Workload) -> dict[Symbol, Dim]:
             even = {symbol: symbol // 2 * 2}
             if dims.substitute(size, even) == dims.substitute(full, even):
                 guesses.setdefault(symbol, even[symbol])
+    for part, whole in workload.conditions("at_most"):  # as of GatherElements, whose positions usually cover the data
+        if isinstance(whole, Symbol) and isinstance(part, int) and workload.anchor is None and workload.has_lookups:
+            guesses.setdefault(whole, part)
     for sizes in workload.conditions("equal"):  # as in space-to-depth, whose blocks must divide the image
         for dividend, divisor in (atom.args for size in sizes for atom in divisions_in(size)):
             if isinstance(dividend, Symbol) and isinstance(divisor, int):

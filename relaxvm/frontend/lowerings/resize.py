@@ -85,9 +85,14 @@ def _scaled_sizes(old: Sequence[Dim], scales: Sequence[Value]) -> list[Dim]:
     return [dims.maximum(size, 0) for size in new]
 
 
+def _outputs(count: Dim) -> Value:
+    """0, 1, 2... as floats. AVX2 converts only 32-bit integers a vector at a time."""
+    return ops.cast(ops.cast(ops.iota(count), "int32"), "float32")
+
+
 def _nearest(axis: int, size: Dim, positions: Value) -> ops.Filter[Value]:
     """The positions are whole, though floats."""
-    return ops.Filter(axis, ops.cast(ops.clip(positions, 0, real(size - 1)), "int64"))
+    return ops.Filter(axis, ops.cast(ops.cast(ops.clip(positions, 0, real(size - 1)), "int32"), "int64"))
 
 
 def _linear(axis: int, positions: Value, dtype: str) -> ops.Filter[Value]:
@@ -159,7 +164,7 @@ def _sizes_and_scales(
 
 def _transformed(transformation: Transformation, scale: Value, old: Dim, new: Dim) -> Value:
     """The input position of each output along one axis."""
-    at = ops.cast(ops.iota(new), "float32")
+    at = _outputs(new)
     positions = transformation(at, scale, real(old), real(new))
     if scalar_constant(scale) is not None:
         return positions
@@ -180,7 +185,7 @@ def _repeated(x: Value, axes: Sequence[int], sizes: Sequence[Dim], scales: Seque
 
 def _positions_in_region(roi: Value, number: int, old: Value, new: Dim) -> Value:
     """Likewise for a crop. `roi` has a row of starts and a row of ends, as fractions of each axis."""
-    at, count = ops.cast(ops.iota(new), "float32"), real(new)
+    at, count = _outputs(new), real(new)
     start, end = (ops.gather(ops.gather(ops.cast(roi, "float32"), side), number) for side in range(2))
     evenly_spaced = start * (old - 1) + at * (end - start) * (old - 1) / (count - 1)
     return ops.where(count > 1, evenly_spaced, (start + end) * (old - 1) / 2)
@@ -254,7 +259,7 @@ def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     filters = []
     for axis, (new, factor) in enumerate(zip(new_sizes, factors, strict=True)):
         if scalar_constant(factor) != 1:
-            positions = _round_as_in_opset_10(ops.cast(ops.iota(new), "float32") / factor, factor)
+            positions = _round_as_in_opset_10(_outputs(new) / factor, factor)
             filters.append(_nearest(axis, x.shape[axis], positions))
     return ops.resample(x, filters)
 

@@ -121,3 +121,12 @@ def test_embeddings_are_normalized_along_their_rows():
     assert not any(
         isinstance(part, scalar.Lookup) and lanes_in(dims.product(part.position.symbols)) for part in parts_of(kernel)
     )
+
+
+def test_group_normalization_of_unknown_channels_divides_no_index():
+    text = """(float[n, c, h, w] x) => (y) {
+        groups = Reshape(x, grouped)  normalized = InstanceNormalization(groups, ones, ones)
+        shape = Shape(x)  image = Reshape(normalized, shape)  y = Mul(image, scale)
+    }"""
+    constants = {"grouped": np.int64([0, 4, -1]), "ones": np.ones(4, np.float32), "scale": normal(8, 1, 1)}
+    assert slow_parts(onnx_model(text, **constants)) == {}

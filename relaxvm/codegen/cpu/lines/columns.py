@@ -20,12 +20,15 @@ from relaxvm.ir.scalar import Expr
 
 E = TypeVar("E", bound=Expr)
 
+_MOST_PLANES = 16  # for one item
 _SHORT_LINE = 8  # elements, which are all combined in one expression
 _BLOCK_ELEMENTS, _WIDEST_BLOCK, _WIDEST_STREAM = 1 << 13, 1 << 10, 1 << 12
 
 
 class Columns(Line):
     """Each pass streams through the block's part of every row. What it finds for each line waits in scratch."""
+
+    may_be_long = True
 
     def __init__(self, k: CpuBuilder, lines: Lines, outer: Sequence[Dim], first: Dim, most: Dim) -> None:
         self._count = k.let("columns", dims.clamp(lines.shape[-1] - first, 0, most))
@@ -84,9 +87,13 @@ class Columns(Line):
                 column = at - lane + whole if place.buffer in k.kernel.scratch else at
                 k.assign(scalar.substitute(place, {self._column: column}), values[value])
 
+    def _total_type(self, combiner: Opcode) -> str:
+        is_long = self.may_be_long and long_sums.may_be_long(combiner, self.dtype, self.length)
+        return "float64" if is_long else self.dtype
+
     def reduce(self, combiner: Opcode, term: Term, keep: bool = False) -> Expr:
         k, (*outer_extents, extent) = self.k, self.lines.extents
-        total_type = "float64" if long_sums.may_be_long(combiner, self.dtype, self.length) else self.dtype
+        total_type = self._total_type(combiner)
         total = self.var("total", scalar.identity(combiner, total_type))
 
         def add(positions: Sequence[Shape]) -> None:
@@ -137,7 +144,7 @@ class NarrowColumns(Columns):
 
     def reduce(self, combiner: Opcode, term: Term, keep: bool = False) -> Expr:
         k, lanes, whole = self.k, self.lanes, Lane(self.lanes)
-        total_type = "float64" if long_sums.may_be_long(combiner, self.dtype, self.length) else self.dtype
+        total_type = self._total_type(combiner)
         totals = k.var("totals", scalar.identity(combiner, total_type), whole)
 
         def add(positions: Sequence[Dim], height: Dim) -> None:
@@ -177,6 +184,26 @@ class ColumnVector(Columns):
     @cached_property
     def _lane(self) -> Lane:
         return Lane(self.lanes, dims.minimum(self._count, self.lanes))
+
+
+class ShortColumns(ColumnVector):
+    """One vector of them after another. An item takes several small planes."""
+
+    may_be_long = False
+
+    @classmethod
+    @contextmanager
+    def each(cls, k: CpuBuilder, lines: Lines) -> Iterator[Line]:
+        (*outer_shape, planes, count), lanes = (1, *lines.shape), k.cpu.lanes(lines.dtype)
+        size = dims.maximum(lines.length * dims.minimum(count, _WIDEST_BLOCK), 1)
+        together = dims.clamp(_BLOCK_ELEMENTS // 4 // size, 1, _MOST_PLANES) if planes != 1 else 1
+        grid = [*outer_shape, dims.ceildiv(planes, together), dims.ceildiv(count, _WIDEST_BLOCK)]
+        with k.parallel(grid, cycles(lines)) as (*outer, group, block):
+            top, left = k.let("top", group * together), block * _WIDEST_BLOCK
+            height = k.let("planes", dims.clamp(planes - top, 1, together))
+            vectors = k.let("vectors", dims.ceildiv(dims.clamp(count - left, 1, _WIDEST_BLOCK), lanes))
+            for plane, vector in k.grid("v", [height, vectors]):
+                yield cls(k, lines, (*outer, top + plane)[1:], left + vector * lanes, lanes)
 
 
 class ShortRows(Columns):

@@ -37,6 +37,7 @@ from relaxvm.ir.scalar import Expr
 
 _ITEMS_PER_THREAD = 8
 _SHORT_DEPTH = 160  # steps
+_SHORT_ROW = 32  # columns
 _SHORT_EPILOGUE = 16  # expressions
 
 
@@ -50,7 +51,7 @@ class Block:
     right: Callable[[Dim, Dim], Expr] | None  # (depth, column)
     panels: Panels | None  # if `right` was packed at compile time
     finish: Callable[[Dim, Dim, Expr], Element]  # (row, column, total)
-    group: Dim = 0  # of the panels
+    group: Dim = 0  # which of several right operands it takes
 
 
 @dataclass
@@ -66,17 +67,21 @@ class Gemm:
     dot: DotInstruction
     has_few_rows: bool = False  # though `max_rows` does not show it
     may_be_gemv: bool = True  # a tile of one row is then summed in parts, which rounds otherwise
+    takes_whole_rows: Dim = 0  # 1 if an item multiplies its block by every panel
 
 
 def emit_gemm(k: CpuBuilder, workload: Workload, gemm: Gemm, grid: Shape, block_at: Callable[[Shape], Block]) -> None:
     tile = gemm.tile
     panels = dims.ceildiv(gemm.columns, tile.width)
-    items = dims.product(grid) * panels
+    together = dims.maximum(panels * gemm.takes_whole_rows, 1)
+    runs = dims.maximum(panels * (1 - gemm.takes_whole_rows), gemm.takes_whole_rows)
+    items = dims.product(grid) * runs
     parts = 1 if dims.upper(gemm.max_rows) <= tile.rows else _parts(k, items, dims.ceildiv(gemm.max_rows, tile.rows))
     amx = AmxMicrokernel(k, gemm.dot, gemm.max_rows, gemm.segments, gemm.run) if tile == AMX_TILE else None
-    cycles = items * gemm.max_rows * (gemm.segments * gemm.dot.steps(gemm.run) + 8) * tile.vectors // 2
-    staged = k.var("staged", scalar.index_value(-1))
-    with k.parallel([*grid, panels, parts], cycles) as (*position, panel, part):
+    steps = gemm.segments * gemm.dot.steps(gemm.run)
+    cycles = dims.product(grid) * panels * gemm.max_rows * (steps + 8) * tile.vectors // 2
+    staged, packed = (k.var(name, scalar.index_value(-1)) for name in ("staged", "packed"))
+    with k.parallel([*grid, runs, parts], cycles) as (*position, first, part):
         block = block_at(tuple(position))
         if block.stage or amx:
             with k.if_changed(staged, dims.flatten(position, grid)):
@@ -84,7 +89,24 @@ def emit_gemm(k: CpuBuilder, workload: Workload, gemm: Gemm, grid: Shape, block_
                     block.stage()
                 if amx:
                     amx.stage(block.rows, block.left)
-        PanelGemm(k, workload, gemm, block, panel, amx).emit(part, parts)
+        size = steps * tile.width
+        scratch = None if block.panels else k.scratch("panels", gemm.dot.word_type, together * size)
+        if scratch:
+            with k.if_changed(packed, block.group * runs + first):
+                for slot in k.range("slot", together):
+                    right = partial(_unpacked_right, gemm, block)
+                    pack_panel(k, tile, scratch[slot * size], right, steps, gemm.columns, first + slot)
+        for slot in k.range("slot", together):
+            PanelGemm(k, workload, gemm, block, first + slot, amx, scratch[slot * size] if scratch else None).emit(
+                part, parts
+            )
+
+
+def _unpacked_right(gemm: Gemm, block: Block, depth: Dim, column: Dim) -> Expr:
+    right, run, dot = block.right, gemm.run, gemm.dot
+    assert right is not None
+    segment, step = dims.unflatten(depth, (gemm.segments, dot.steps(run)))
+    return word_of(dot, lambda position: right(segment * run + position, column), step, run)
 
 
 def _parts(k: CpuBuilder, items: Dim, tiles: Dim) -> Dim:
@@ -95,10 +117,17 @@ def _parts(k: CpuBuilder, items: Dim, tiles: Dim) -> Dim:
 
 
 class PanelGemm:
-    """One block times one panel."""
+    """One block times one panel, which is `packed` in scratch if the block has no panels of its own."""
 
     def __init__(
-        self, k: CpuBuilder, workload: Workload, gemm: Gemm, block: Block, panel: Dim, amx: AmxMicrokernel | None = None
+        self,
+        k: CpuBuilder,
+        workload: Workload,
+        gemm: Gemm,
+        block: Block,
+        panel: Dim,
+        amx: AmxMicrokernel | None = None,
+        packed: Load | None = None,
     ) -> None:
         self.k, self.gemm, self.block, self.tile, self.amx = k, gemm, block, gemm.tile, amx
         assert workload.anchor is not None
@@ -113,8 +142,8 @@ class PanelGemm:
             start = block.panels.start(block.group, self.first_column // self.stride)
             self.panel = start.buffer[start.offset + self.first_column % self.stride]
         else:
-            self.panel = k.scratch("panel", gemm.dot.word_type, depth * self.tile.width)[0]
-            pack_panel(k, self.tile, self.panel, self._unpacked_right, depth, gemm.columns, panel)
+            assert packed is not None
+            self.panel = packed
         # Cache blocking along the depth: a slice of the panel takes an eighth of L2.
         is_tall = not gemm.has_few_rows and dims.upper(gemm.max_rows) >= TILES_WORTH_WIDENING * self.tile.rows
         widens = is_tall and self.panel.dtype in dtypes.HALVES
@@ -135,11 +164,14 @@ class PanelGemm:
         kept_rows = dims.round_up(gemm.max_rows, self.tile.rows) if self.spills_block else self.tile.rows
         self.totals = k.scratch("totals", self.dtype, kept_rows * self.tile.width)
         self.tiles = k.let("tiles", dims.ceildiv(block.rows, self.tile.rows))
+        # Whole or short rows are one stream, which the hardware prefetches.
+        self.stores_stream = dims.maximum(gemm.takes_whole_rows, dims.is_less(gemm.columns, _SHORT_ROW + 1))
         # Finishing straight from the registers repeats the epilogue's code, which only a short product repays.
         self.sample = block.finish(0, 0, scalar.identity(Opcode.ADD, self.dtype)).value
         is_light = len([*scalar.walk(self.sample)]) <= _SHORT_EPILOGUE and not is_long_latency(self.sample)
-        is_short = dims.upper(depth) <= _SHORT_DEPTH
-        self.finishes_in_registers = is_short and is_light and not self.spills_block and self.columns == self.tile.width
+        is_short = dims.upper(depth) <= _SHORT_DEPTH or (not isinstance(depth, int) and not self.sample.children())
+        is_whole_panel = dims.is_less(self.tile.width - 1, self.columns)
+        self.finishes_in_registers = is_whole_panel if is_short and is_light and not self.spills_block else 0
 
     def emit(self, part: Dim = 0, parts: Dim = 1) -> None:
         """Does one of `parts` equal shares of the block's tiles."""
@@ -150,7 +182,7 @@ class PanelGemm:
         # A tile of one vector waits for its additions, so it takes as long with fewer rows.
         repeats_last_row = self.tile.vectors == 1 and not self.block.panels and bool(dims.symbols_of(leftovers))
         has_edges = not (repeats_last_row or self.amx)
-        self.finishes_in_registers &= has_edges
+        self.finishes_in_registers *= int(has_edges)
         for depth_slice in k.range("slice", self.slices):
             if self.wide:
                 widen_panel(k, self.tile, matrix_at(self._slice_start(depth_slice), self.stride), self.wide)
@@ -159,14 +191,14 @@ class PanelGemm:
                 rows = k.let("rows", dims.minimum(height, self.block.rows - top)) if leftovers else height
                 slot = top if self.spills_block else 0
                 is_last = 0 if self.is_transposed else depth_slice - self.slices + 2  # positive in the last slice
-                with k.if_positive(is_last):
+                with k.if_positive(is_last - self.stores_stream):
                     self._prefetch_epilogue(top)
                 with k.if_positive(rows - height + 1 if has_edges else 1):
                     self._multiply(top, slot, height, depth_slice, rows - 1 if repeats_last_row else None)
                 for size, skipped, is_needed in _edge_tiles(rows, height, leftovers) if has_edges else []:
                     with k.if_(is_needed):
                         self._multiply(top + skipped, slot + skipped, size, depth_slice)
-                with k.if_positive(height - rows if self.finishes_in_registers else is_last):
+                with k.if_positive(is_last - self.finishes_in_registers * dims.is_less(height - 1, rows)):
                     self._finish(top, slot, rows)
         if self.is_transposed:
             self._finish_transposed(first_tile * height, dims.minimum(end_tile * height, self.block.rows))
@@ -209,11 +241,13 @@ class PanelGemm:
         if self.sums_slices_apart:
             with k.if_positive(depth_slice):
                 registers.add(kept)
-        if not (is_whole and self.finishes_in_registers):
+        finishes = self.finishes_in_registers if is_whole else 0
+        with k.if_positive(1 - finishes):
             registers.store(kept)
-            return
-        for (row, column), total in registers.totals.items():
-            k.assign(*self.block.finish(top + row, self.first_column + column, total))
+        if finishes != 0:
+            with k.if_positive(finishes):
+                for (row, column), total in registers.totals.items():
+                    k.assign(*self.block.finish(top + row, self.first_column + column, total))
 
     def _left(self, top: Dim, last_row: Dim | None, segment: Dim, row: Dim, step: Dim) -> Expr:
         dot, row = self.gemm.dot, row if last_row is None else dims.clamp(last_row, 0, row)
@@ -226,16 +260,8 @@ class PanelGemm:
             return self.block.panels.format.load(panel, first_step + step, column)
         return panel(first_step + step, column)
 
-    def _unpacked_right(self, depth: Dim, column: Dim) -> Expr:
-        right, run, dot = self.block.right, self.gemm.run, self.gemm.dot
-        assert right is not None
-        segment, step = dims.unflatten(depth, (self.gemm.segments, dot.steps(run)))
-        return word_of(dot, lambda position: right(segment * run + position, column), step, run)
-
     def _prefetch_epilogue(self, top: Dim) -> None:
         """A tile's outputs and residuals lie a row apart, where the hardware does not look ahead."""
-        if dims.upper(self.gemm.columns) <= self.tile.lanes:  # such short rows are one stream
-            return
         nothing = scalar.identity(Opcode.ADD, self.dtype)
         for row in self.k.range("row", self.tile.rows):
             for column in range(0, self.tile.width, LINE_BYTES // self.output_bytes):
@@ -250,7 +276,7 @@ class PanelGemm:
         with self.k.if_positive(self.columns - self.tile.width + 1):  # a whole panel needs no loop along its rows
             self._finish_columns(top, slot, rows, self.tile.width)
         with self.k.if_positive(self.tile.width - self.columns):
-            for column, _ in self.k.vectors(self.columns, self.tile.lanes):
+            for column in self.k.covering(self.columns, self.tile.lanes):
                 for row in self.k.range("row", rows):
                     total = self.totals[(slot + row) * self.tile.width + column]
                     self.k.assign(*self.block.finish(top + row, self.first_column + column, total))

@@ -13,10 +13,11 @@ from relaxvm.codegen.kernels.workload import Element, Workload
 from relaxvm.codegen.tir.nodes import Load
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
-from relaxvm.ir.scalar import Expr, Reduce
+from relaxvm.ir.scalar import Expr, Guard, Reduce
 
 CYCLES_PER_ITEM = 4096  # of the parallel loop: enough to hide the cost of locating it
 _MOST_PLANES_PER_ITEM = 32
+_MOST_PHASES = 4
 
 
 def naive(k: CpuBuilder, workload: Workload) -> None:
@@ -64,21 +65,41 @@ def _fill_blocks(k: CpuBuilder, workload: Workload) -> None:
     if is_few and dims.upper(rows) <= CYCLES_PER_ITEM:
         height = dims.maximum(rows, 1)  # so that their bounds can settle which part of a concatenation each is in
     # Locating an item takes as long as filling a small plane, so an item takes several of those.
+    phases = (
+        [shape.pop()] if len(shape) > 1 and dims.upper(shape[-1]) <= _MOST_PHASES and not isinstance(rows, int) else []
+    )
     *shape, planes = shape or [1]
-    together = dims.clamp(budget // dims.maximum(rows * columns, 1), 1, _MOST_PLANES_PER_ITEM) if planes != 1 else 1
-    grid = [*shape, dims.ceildiv(planes, together), dims.ceildiv(rows, height), dims.ceildiv(columns, width)]
+    size = dims.maximum(dims.product([*phases, rows, columns]), 1)
+    together = dims.clamp(budget // size, 1, _MOST_PLANES_PER_ITEM) if planes != 1 else 1
+    keeps_rows = across is None and _is_padded_image(nest)
+    grid = [
+        *shape,
+        dims.ceildiv(planes, together),
+        dims.ceildiv(rows, height),
+        1 if keeps_rows else dims.ceildiv(columns, width),
+    ]
     cycles = workload.result.tensor.size * (cost + 4) // lanes
     with k.parallel(grid, cycles) as (*others, plane_block, row_block, column_block):
         top, left = k.let("top", row_block * height), column_block * width
 
-        def element(plane: Dim, row: Dim, column: Dim) -> Element:
-            outer, last = [*others, plane][: len(nest.shape) - len(narrow) - 1], dims.unflatten(left + column, narrow)
+        def element(plane: Shape, row: Dim, column: Dim) -> Element:
+            outer, last = [*others, *plane][: len(nest.shape) - len(narrow) - 1], dims.unflatten(left + column, narrow)
             return nest.element([*outer[:row_axis], top + row, *outer[row_axis:], *last])
 
         count = k.let("rows", dims.clamp(rows - top, 0, height))
-        length, first = k.let("columns", dims.clamp(columns - left, 0, width)), k.let("first", plane_block * together)
-        for plane in k.range("plane", 1 if together == 1 else k.let("planes", dims.clamp(planes - first, 1, together))):
-            fill_plane(k, count, length, partial(element, first + plane), like=columns)
+        length = columns if keeps_rows else k.let("columns", dims.clamp(columns - left, 0, width))
+        first = k.let("first", plane_block * together)
+        extent = 1 if together == 1 else k.let("planes", dims.clamp(planes - first, 1, together))
+        for plane, *phase in k.grid("plane", [extent, *phases]):
+            fill_plane(k, count, length, partial(element, (first + plane, *phase)), like=columns)
+
+
+def _is_padded_image(nest: LoopNest) -> bool:
+    """Its rows are not cut into blocks, so that their borders have fixed widths. It has rows enough for the threads."""
+    column = nest.probe[-1]
+    parts = list(scalar.walk(nest.sample.value))
+    is_bordered = any(column in dims.symbols_of(part.margins) for part in parts if isinstance(part, Guard))
+    return is_bordered and len(nest.shape) > 2 and not any(isinstance(size, int) for size in nest.shape[-2:])
 
 
 def _narrow_axes(shape: Sequence[Dim]) -> Sequence[Dim]:

@@ -31,6 +31,7 @@ from relaxvm.ir.weight_formats.panels import WeightFormat
 
 _TILES_WORTH_PACKING = 32
 _PANELS_WORTH_A_COPY = 8  # strided rows crowd into a few cache sets, so with this many panels they are packed
+_SHALLOW, _LARGE_SIDE = 32, 256
 _FEW_COLUMNS, _LONG_DEPTH, _ROWS_WORTH_A_GATHER = 4, 64, 16
 
 
@@ -117,7 +118,11 @@ def emit_rows_gemm(
     limit = tiling.rows_per_block(k.cpu, tile, row_bytes, row_bytes * columns if panels else k.cpu.l2_bytes)
     if not panels or panels.buffer.dtype in dtypes.HALVES:  # it is packed, or widened, again for each block
         limit = max(limit, _TILES_WORTH_PACKING * tile.rows)
-    height = tiling.even_block(total_rows, workload.settings.pick_size("block", limit, *tiling.BLOCK_BOUNDS), tile.rows)
+    is_streamed, few = _is_bound_by_stores(workload, depth), 2 * tile.rows
+    most: Dim = workload.settings.pick_size("block", few if is_streamed == 1 else limit, *tiling.BLOCK_BOUNDS)
+    if not isinstance(is_streamed, int) and "block" not in forced(workload.anchor):
+        most = dims.maximum(limit * (1 - is_streamed), few)
+    height = tiling.even_block(total_rows, most, tile.rows)
     probe = tuple(Symbol("i", size) for size in batch_shape + row_shape)
     is_read_in_place = is_contiguous(lambda step: left(probe, step), depth, dot)
     if is_read_in_place:
@@ -143,11 +148,21 @@ def emit_rows_gemm(
             lambda step, column: right(batch, step, column),
             panels,
             lambda row, column, total: workload.finish((*index(row), column), total),
+            0 if panels else dims.flatten(batch, batch_shape),
         )
 
     grid = (*batch_shape, dims.ceildiv(total_rows, height))
     gemm = Gemm(tile, height, {total_rows}, columns, 1, depth, dot, has_few_rows, tiling.may_be_gemv(total_rows))
+    gemm.takes_whole_rows = is_streamed
     emit_gemm(k, workload, gemm, grid, block)
+
+
+def _is_bound_by_stores(workload: Workload, depth: Dim) -> Dim:
+    """1 for a shallow product with a large result. It writes a few whole rows at a time, which stream to memory."""
+    assert workload.anchor is not None
+    *outer, columns = workload.anchor.output.shape
+    is_large = dims.is_less(_LARGE_SIDE - 1, dims.minimum(dims.product(outer), columns))
+    return 0 if workload.is_transposed else dims.is_less(depth, _SHALLOW + 1) * is_large
 
 
 def _stage(

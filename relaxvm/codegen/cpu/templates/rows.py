@@ -7,7 +7,7 @@ from functools import partial
 
 from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
-from relaxvm.codegen.cpu.lines.columns import Columns, ColumnVector, NarrowColumns, ShortRows
+from relaxvm.codegen.cpu.lines.columns import Columns, ColumnVector, NarrowColumns, ShortColumns, ShortRows
 from relaxvm.codegen.cpu.lines.line import Line, Lines
 from relaxvm.codegen.cpu.lines.row import Row
 from relaxvm.codegen.cpu.versions import emit_for_likely_sizes, emit_versions
@@ -23,6 +23,7 @@ from relaxvm.ir.scalar import Expr
 Algorithm = Callable[[Line], None]
 
 _SHORT_ROW, _SHORT_SUM = 3, 12  # vectors
+_FEW_STREAMS, _FITS_L1 = 4, 4096  # elements
 
 
 def softmax(line: Line) -> None:
@@ -102,6 +103,9 @@ def _emit_lines(algorithm: Algorithm, k: CpuBuilder, workload: Workload) -> None
     versions = [(penalty, partial(emit_as, columns)), (0, partial(emit_as, Row))]
     if not lines.needs_copy and count != 1:
         versions.insert(0, (penalty + dims.is_less(k.cpu.lanes(lines.dtype), count), partial(emit_as, ColumnVector)))
+        if algorithm is reduce and dims.symbols_of([count, lines.length]):  # passes of unknown length start slowly
+            is_large = dims.is_less(_FEW_STREAMS, lines.length) * dims.is_less(_FITS_L1, count * lines.length)
+            versions.insert(0, (penalty + is_large, partial(emit_as, ShortColumns)))
     if algorithm is reduce and count != 1 and len(lines.extents) == 1:
         is_long = dims.is_less(_SHORT_SUM * k.cpu.lanes(lines.dtype), lines.length)
         versions.insert(-1, (is_long + dims.is_less(count, INTERLEAVE), partial(emit_as, ShortRows)))

@@ -69,7 +69,7 @@ def may_be_gemv(rows: Dim) -> bool:
 
 def other_widths(cpu: Cpu, tile: Tile) -> list[Tile]:
     """Narrower ones, and one that is a vector wider, each with as many rows as there are then registers for."""
-    counts = [*range(1, min(tile.vectors, 4)), *([tile.vectors + 1] if cpu.registers > 16 else [])]
+    counts = [*range(1, min(tile.vectors, 4)), tile.vectors + 1]
     return [Tile(min(tile.rows * tile.vectors // count, _MAX_TILE_ROWS), count, tile.lanes) for count in counts]
 
 
