@@ -94,7 +94,7 @@ class CpuBuilder(StatementBuilder):
                 yield [whole * width + tail], tail
 
     def overlapping(self, extent: Dim, length: Dim, step: int) -> Iterator[Dim]:
-        """The starts of pieces of `length` that cover an extent, which is no shorter. The last overlaps its neighbour."""
+        """The starts of pieces of `length` that cover an extent, which is no shorter. The last overlaps."""
         for number in self.range("i", dims.ceildiv(extent, step)):
             is_whole = length == step and extent % step == 0
             yield number * step if is_whole else self.let("at", dims.clamp(extent - length, 0, number * step))

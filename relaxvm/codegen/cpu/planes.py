@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import islice
@@ -87,7 +87,7 @@ class _Plane:
         return Element(*scalar.substitute((self.sample.destination, value), {self.row: row, self.column: column}))
 
     def cases(self) -> list[tuple[Dim, Expr]]:
-        """The two sides of a guard that the sizes decide for the whole plane, each with what is positive if it applies."""
+        """The sides of a guard that the sizes alone decide, each after what is positive if it applies."""
         parts = list(scalar.walk(self.sample.value))
         for guard in (part for part in parts if isinstance(part, Guard) and len(parts) <= _LARGEST_SEGMENTED):
             if not any(symbol.is_index for symbol in dims.symbols_of(guard.margins)):
@@ -98,22 +98,30 @@ class _Plane:
 
     def fill_rows(self, like: Dim | None) -> None:
         k, lanes, (destination, value) = self.k, self.lanes, self.sample
-        is_fixed = isinstance(self.columns if like is None else like, int)
         if like is None:
             widest = max(dtypes.ITEM_SIZE[part.dtype] for part in (destination, *scalar.walk(value)))
             while 2 * lanes * widest <= k.cpu.vector_bytes and self.columns % (2 * lanes) == 0:
                 lanes *= 2
         if segments := self._few_segments(self.column, self.columns):
             self._fill_segments(segments, lanes)
-            return
-        is_short = 0 if self.rows == 1 or is_fixed else dims.is_less(self.columns, _SHORT_ROW * lanes + 1)
-        with k.if_positive(is_short):
-            self._fill_short_rows(lanes, like)
-        with k.if_positive(1 - is_short):
-            unroll = INTERLEAVE if is_long_latency(value) else 1
-            for row in k.range("i", self.rows):
-                for columns, lane in k.vector_groups(self.columns, lanes, like=like, unroll=unroll):
-                    k.store_all([self.element(row, column) for column in columns], lane)
+        elif self.rows == 1 or isinstance(self.columns if like is None else like, int):
+            self._fill_long_rows(lanes, like)
+        else:
+            with k.if_positive(_SHORT_ROW * lanes + 1 - self.columns):
+                self._fill_short_rows(lanes, like)
+            with k.if_positive(self.columns - _SHORT_ROW * lanes):
+                self._fill_long_rows(lanes, like, may_overlap=True)
+
+    def _fill_long_rows(self, lanes: int, like: Dim | None, may_overlap: bool = False) -> None:
+        """With `may_overlap`, a row of unknown length ends with a whole vector, which needs no mask."""
+        k, unroll = self.k, INTERLEAVE if is_long_latency(self.sample.value) else 1
+        overlaps = may_overlap and (like is None or like % lanes != 0)
+        extent = dims.maximum(self.columns - 1, 0) // lanes * lanes if overlaps else self.columns
+        for row in k.range("i", self.rows):
+            for columns, lane in k.vector_groups(extent, lanes, like=lanes if overlaps else like, unroll=unroll):
+                k.store_all([self.element(row, column) for column in columns], lane)
+            if overlaps:
+                k.assign(*self.element(row, k.let("last", dims.maximum(self.columns - lanes, 0)) + Lane(lanes)))
 
     def _fill_short_rows(self, lanes: int, like: Dim | None) -> None:
         """They go down the plane, since a loop of unknown length takes longer to start than one of them does."""

@@ -61,7 +61,9 @@ def emit_for_likely_sizes(
     """
     usual = _usual_sizes(workload)
     likely = workload.assuming(usual)
-    groups = [dims.symbols_of([size]) for size in extents(likely)] if may_have_dynamic_channels(likely) else []
+    # An axis that only a guess fixes may be an image's height, rather than its channels.
+    may_be_narrow = any(isinstance(size, int) for size in usual.values()) or may_have_dynamic_channels(likely)
+    groups = [dims.symbols_of([size]) for size in extents(likely)] if may_be_narrow else []
     symbols = dict.fromkeys(symbol for group in groups if len(group) == 1 for symbol in group)
     narrow: list[dict[Symbol, Dim]] = [{symbol: size} for symbol in symbols for size in NARROW_SIZES]
     narrow += [{symbol: dims.minimum(symbol, short)} for symbol in symbols if short]

@@ -11,7 +11,6 @@ from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.lines.line import Line, Lines, Term, combined, cycles, is_small
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.kernels.workload import Element
-from relaxvm.codegen.tir import long_sums
 from relaxvm.codegen.tir.nodes import Buffer, Horizontal, Lane, Load, Shuffle, Var
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
@@ -27,8 +26,6 @@ _BLOCK_ELEMENTS, _WIDEST_BLOCK, _WIDEST_STREAM = 1 << 13, 1 << 10, 1 << 12
 
 class Columns(Line):
     """Each pass streams through the block's part of every row. What it finds for each line waits in scratch."""
-
-    may_be_long = True
 
     def __init__(self, k: CpuBuilder, lines: Lines, outer: Sequence[Dim], first: Dim, most: Dim) -> None:
         self._count = k.let("columns", dims.clamp(lines.shape[-1] - first, 0, most))
@@ -87,13 +84,9 @@ class Columns(Line):
                 column = at - lane + whole if place.buffer in k.kernel.scratch else at
                 k.assign(scalar.substitute(place, {self._column: column}), values[value])
 
-    def _total_type(self, combiner: Opcode) -> str:
-        is_long = self.may_be_long and long_sums.may_be_long(combiner, self.dtype, self.length)
-        return "float64" if is_long else self.dtype
-
     def reduce(self, combiner: Opcode, term: Term, keep: bool = False) -> Expr:
         k, (*outer_extents, extent) = self.k, self.lines.extents
-        total_type = self._total_type(combiner)
+        total_type = "float64" if self.is_long_sum(combiner) else self.dtype
         total = self.var("total", scalar.identity(combiner, total_type))
 
         def add(positions: Sequence[Shape]) -> None:
@@ -144,7 +137,7 @@ class NarrowColumns(Columns):
 
     def reduce(self, combiner: Opcode, term: Term, keep: bool = False) -> Expr:
         k, lanes, whole = self.k, self.lanes, Lane(self.lanes)
-        total_type = self._total_type(combiner)
+        total_type = "float64" if self.is_long_sum(combiner) else self.dtype
         totals = k.var("totals", scalar.identity(combiner, total_type), whole)
 
         def add(positions: Sequence[Dim], height: Dim) -> None:
@@ -187,9 +180,14 @@ class ColumnVector(Columns):
 
 
 class ShortColumns(ColumnVector):
-    """One vector of them after another. An item takes several small planes."""
+    """One whole vector of them after another, of which the last overlaps. An item takes several small planes."""
 
-    may_be_long = False
+    @cached_property
+    def _lane(self) -> Lane:
+        return Lane(self.lanes)
+
+    def is_long_sum(self, combiner: Opcode) -> bool:
+        return False
 
     @classmethod
     @contextmanager
@@ -203,7 +201,8 @@ class ShortColumns(ColumnVector):
             height = k.let("planes", dims.clamp(planes - top, 1, together))
             vectors = k.let("vectors", dims.ceildiv(dims.clamp(count - left, 1, _WIDEST_BLOCK), lanes))
             for plane, vector in k.grid("v", [height, vectors]):
-                yield cls(k, lines, (*outer, top + plane)[1:], left + vector * lanes, lanes)
+                first = k.let("first", dims.clamp(count - lanes, 0, left + vector * lanes))
+                yield cls(k, lines, (*outer, top + plane)[1:], first, lanes)
 
 
 class ShortRows(Columns):

@@ -12,6 +12,7 @@ from relaxvm.codegen.cpu.builder import CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
 from relaxvm.codegen.kernels.loop_nest import Axes, load_strides
 from relaxvm.codegen.kernels.workload import Element, Workload
+from relaxvm.codegen.tir import long_sums
 from relaxvm.codegen.tir.nodes import Buffer, Load, Var
 from relaxvm.ir import dims, ops, scalar
 from relaxvm.ir.axes import permuted
@@ -106,6 +107,9 @@ class Line(ABC):
 
     def read(self, position: Shape) -> Expr:
         return self.lines.read(self.index, position)
+
+    def is_long_sum(self, combiner: Opcode) -> bool:
+        return long_sums.may_be_long(combiner, self.dtype, self.length)
 
     @abstractmethod
     def copy(self, position: Shape) -> Load:

@@ -84,7 +84,7 @@ class Row(Line):
     def _reduce_short_runs(self, combiner: Opcode, term: Term) -> Expr:
         """Many runs share one vector of subtotals, since combining its lanes takes longer than a run."""
         k, (*outer_extents, runs, extent) = self.k, self.lines.extents
-        is_wide = long_sums.may_be_long(combiner, self.dtype, self.length)
+        is_wide = self.is_long_sum(combiner)
         total = k.var("total", scalar.identity(combiner, "float64" if is_wide else self.dtype))
         for *outer, piece in k.grid("piece", [*outer_extents, dims.ceildiv(runs, _SHORT_RUNS_PER_PIECE)]):
             subtotals = k.var("subtotals", scalar.identity(combiner, self.dtype), Lane(self.lanes))

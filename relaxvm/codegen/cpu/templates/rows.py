@@ -22,8 +22,9 @@ from relaxvm.ir.scalar import Expr
 
 Algorithm = Callable[[Line], None]
 
-_SHORT_ROW, _SHORT_SUM = 3, 12  # vectors
-_FEW_STREAMS, _FITS_L1 = 4, 4096  # elements
+_SHORT_ROW, _NARROW_PLANE, _SHORT_SUM = 3, 6, 12  # vectors
+_SMALL_PLANE = 8192  # elements, which fit L1
+_FEW_STREAMS = 8  # more may evict one another from it
 
 
 def softmax(line: Line) -> None:
@@ -62,7 +63,7 @@ def cumsum(line: Line) -> None:
     k, combiner = line.k, running_combiner(line.attrs)
     identity, size = scalar.identity(combiner, line.dtype), long_sums.LONGEST_UNSPLIT
     with line.in_order() as (read, result):
-        if not long_sums.may_be_long(combiner, line.dtype, line.length):
+        if not line.is_long_sum(combiner):
             total = line.var("total", identity)
             for position in k.range("j", line.length):
                 updated = scalar.apply(combiner, total, read((position,)))
@@ -96,20 +97,27 @@ def _emit_lines(algorithm: Algorithm, k: CpuBuilder, workload: Workload) -> None
         with kind.each(k, lines) as line:
             algorithm(line)
 
-    count = lines.shape[-1]
-    is_narrow = algorithm is softmax and isinstance(count, int) and 1 < count <= k.cpu.lanes(lines.dtype) // 2
+    count, lanes = lines.shape[-1], k.cpu.lanes(lines.dtype)
+    is_narrow = algorithm is softmax and isinstance(count, int) and 1 < count <= lanes // 2
     penalty = _against_columns(algorithm, lines, k.cpu)
     columns = NarrowColumns if is_narrow and lines.length != 1 else Columns
     versions = [(penalty, partial(emit_as, columns)), (0, partial(emit_as, Row))]
     if not lines.needs_copy and count != 1:
-        versions.insert(0, (penalty + dims.is_less(k.cpu.lanes(lines.dtype), count), partial(emit_as, ColumnVector)))
-        if algorithm is reduce and dims.symbols_of([count, lines.length]):  # passes of unknown length start slowly
-            is_large = dims.is_less(_FEW_STREAMS, lines.length) * dims.is_less(_FITS_L1, count * lines.length)
-            versions.insert(0, (penalty + is_large, partial(emit_as, ShortColumns)))
+        versions[:0] = [
+            (penalty + _against_short_columns(lines, lanes), partial(emit_as, ShortColumns)),
+            (penalty + dims.is_less(lanes, count), partial(emit_as, ColumnVector)),
+        ]
     if algorithm is reduce and count != 1 and len(lines.extents) == 1:
-        is_long = dims.is_less(_SHORT_SUM * k.cpu.lanes(lines.dtype), lines.length)
+        is_long = dims.is_less(_SHORT_SUM * lanes, lines.length)
         versions.insert(-1, (is_long + dims.is_less(count, INTERLEAVE), partial(emit_as, ShortRows)))
     emit_versions(k, versions)
+
+
+def _against_short_columns(lines: Lines, lanes: int) -> Dim:
+    """Going down one vector's column suits rows few enough to be streamed together, or a small and narrow plane."""
+    count, streams = lines.shape[-1], lines.length * (2 if lines.is_running else 1)
+    is_large = dims.is_less(_NARROW_PLANE * lanes, count) + dims.is_less(_SMALL_PLANE, count * lines.length)
+    return dims.is_less(_FEW_STREAMS, streams) * is_large + dims.is_less(count, lanes)
 
 
 def _against_columns(algorithm: Algorithm, lines: Lines, cpu: Cpu) -> Dim:
