@@ -14,6 +14,9 @@ from relaxvm.codegen.cpu.templates.winograd import plan as winograd_plan
 from relaxvm.codegen.cuda.templates import block_tile
 from relaxvm.codegen.target import parse_target
 from relaxvm.frontend.onnx import import_model
+from relaxvm.ir import ops
+from relaxvm.ir.weight_formats.dot_panels import DotPanels
+from relaxvm.ir.weight_formats.split_panels import SplitPanels, split_where_needed
 from tests.codegen.test_templates import CHANNELS, CPUS, geometry, seeds
 from tests.support import NAIVE, onnx_model, run
 
@@ -92,6 +95,45 @@ def test_convolution(seed, target):
     w = extreme(draw, types[1], filters * groups, channels, *window, within=draw.choice([64, 65, 256, 256]))
     zeros = zero_point(draw, types[0]), zero_point(draw, types[1], *draw.choice([(), (len(w),)]))
     check_conv(target, draw, x, w, *zeros, groups=groups, **options)
+
+
+def with_outliers(draw, *shape):
+    """Small weights, and a few pairs of neighbours along the depth whose sums are around the most that fits int16."""
+    w = extreme(draw, "int8", *shape, within=40)
+    for _ in range(w.size // 700 + 1):
+        *index, at = (draw.randrange(size) for size in (*shape[:-1], shape[-1] - 1))
+        w[*index, at : at + 2] = draw.choice([(127, 127), (-128, -128), (127, 2), (-128, -1), (64, 64), (127, -128)])
+    w.reshape(len(w), -1)[-1, :2] = 127
+    return w
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_steps_that_would_saturate_are_split(seed):
+    if HOST.level not in ("avx2", "avx512"):
+        pytest.skip("it needs AVX2")
+    cpu = parse_target("llvm -mcpu=x86-64-v3" if HOST.level == "avx2" or seed % 2 else "llvm -mcpu=x86-64-v4")
+    draw, filters = random.Random(seed), [5, 24, 67][seed % 3]
+    if seed < 4:
+        x, w = extreme(draw, "uint8", 13, 1103), with_outliers(draw, filters, 1103).T
+        node, expected = "MatMulInteger", x.astype(np.int32) @ w
+    else:
+        x, w = extreme(draw, "uint8", 2, 37, 9, 8), with_outliers(draw, filters, 3, 3, 37).transpose(0, 3, 1, 2)
+        node = "ConvInteger<strides=[2, 2], pads=[1, 1, 1, 1]>"
+        expected = convolved(x, w, 0, 0, [(1, 1)] * 2, [2, 2], [1, 1], 1)
+    module = import_model(onnx_model(f"(uint8{list(x.shape)} x) => (y) {{ y = {node}(x, w) }}", w=w), {})
+    cpu = replace(cpu, l2_bytes=draw.choice([8 << 10, 1 << 20]))
+    nodes = pipeline.Recipe(cpu).lowered(module).functions["main"].body.walk()
+    assert [type(item.attrs["format"]) for item in nodes if item.op is ops.UNPACK] == [SplitPanels]
+    for template in (None, NAIVE):
+        (actual,) = run(pipeline.build(module, cpu, only_template=template), x)
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_split_weights_unpack_to_what_was_packed():
+    w = with_outliers(random.Random(0), 21, 1103)
+    split = split_where_needed(DotPanels(16, 4, 1103), w, 8)
+    assert 0 < split.splits < 40
+    np.testing.assert_array_equal(split.unpack(split.pack(w, 0, 1), w.shape, 0), w, strict=True)
 
 
 @seeds(36)

@@ -41,7 +41,10 @@ class NativeDot(NamedTuple):
     form: Form = Form.ACCUMULATES
     cycles: float = 0.5  # for one vector of totals
     spare_registers: int = 0  # that its sequence of instructions needs
-    largest_weight: int | None = None  # the magnitude up to which it is exact, if it can saturate
+
+    @property
+    def can_saturate(self) -> bool:
+        return self.form is Form.SUMS_TO_INT16
 
 
 _WITH_AMX = ("sapphire", "emerald", "granite")
@@ -69,16 +72,16 @@ EXTENSIONS = (
     ),
 )
 
-# For each level and type, the first that a CPU has is used. Two weights of 64 times 255 still fit in int16.
+# For each level and type, the first that a CPU has is used. The cycles of one that saturates allow for split steps.
 NATIVE_DOTS = (
     NativeDot("avx512", "avx512vnni", "uint8", "llvm.x86.avx512.vpdpbusd.512", 16),
     NativeDot("avx512", "avx512vnni", "int16", "llvm.x86.avx512.vpdpwssd.512", 16),
     NativeDot("avx512", "avx512bf16", "bfloat16", "llvm.x86.avx512bf16.dpbf16ps.512", 16),
-    NativeDot("avx512", "", "uint8", "llvm.x86.avx512.pmaddubs.w.512", 16, Form.SUMS_TO_INT16, 1, 2, largest_weight=64),
+    NativeDot("avx512", "", "uint8", "llvm.x86.avx512.pmaddubs.w.512", 16, Form.SUMS_TO_INT16, 1.25, 2),
     NativeDot("avx512", "", "int16", "llvm.x86.avx512.pmaddw.d.512", 16, Form.SUMS_TO_INT32, 0.7, 1),
     NativeDot("avx2", "avxvnni", "uint8", "llvm.x86.avx512.vpdpbusd.256", 8),
     NativeDot("avx2", "avxvnni", "int16", "llvm.x86.avx512.vpdpwssd.256", 8),
-    NativeDot("avx2", "", "uint8", "llvm.x86.avx2.pmadd.ub.sw", 8, Form.SUMS_TO_INT16, 1, 2, largest_weight=64),
+    NativeDot("avx2", "", "uint8", "llvm.x86.avx2.pmadd.ub.sw", 8, Form.SUMS_TO_INT16, 1.25, 2),
     NativeDot("avx2", "", "int16", "llvm.x86.avx2.pmadd.wd", 8, Form.SUMS_TO_INT32, 0.7, 1),
     NativeDot("sse2", "", "int16", "llvm.x86.sse2.pmadd.wd", 4, Form.SUMS_TO_INT32, 0.7, 1),
     NativeDot("neon", "dotprod", "int8", "llvm.aarch64.neon.sdot.v4i32.v16i8", 4),

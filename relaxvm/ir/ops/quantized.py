@@ -13,7 +13,7 @@ from relaxvm.ir.graph import Value
 from relaxvm.ir.opcodes import Opcode
 from relaxvm.ir.ops.elementwise import cast
 from relaxvm.ir.primitive import Kind, Primitive, Site, Typing, common_dtype
-from relaxvm.ir.scalar import Const, Expr, Reader
+from relaxvm.ir.scalar import Const, Expr, Op, Reader
 from relaxvm.ir.types import TensorType
 
 _NARROW, _REAL = (*dtypes.BYTES, "int16", "uint16"), (*dtypes.HALVES, "float32")
@@ -61,9 +61,17 @@ def _infer_dequantize(typing: Typing, x: TensorType, scale: TensorType, zero_poi
     return TensorType(common_dtype("a scale", [scale], _REAL), x.shape)
 
 
+def _unnarrowed(x: Expr) -> Expr:
+    """As int32. What was quantized in the same kernel is in range, so it need not be narrowed first."""
+    match x:
+        case Op(opcode=Opcode.CAST, args=(Op(opcode=Opcode.ADD, args=(Op(opcode=Opcode.ROUND_TO_INT32), _)) as wide,)):
+            return wide
+    return scalar.cast(x, "int32")
+
+
 def _define_dequantize(site: Site, *operands: Reader) -> Expr:
     x, scale, zero_point = _elements(site, *operands)
-    centred = scalar.cast(x, "int32") - _converted(zero_point, "int32")
+    centred = _unnarrowed(x) - _converted(zero_point, "int32")
     return scalar.cast(centred, "float32") * scale
 
 

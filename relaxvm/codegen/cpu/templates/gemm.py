@@ -34,6 +34,7 @@ from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.opcodes import Opcode
 from relaxvm.ir.scalar import Expr
+from relaxvm.ir.weight_formats.split_panels import SplitPanels, second_half, split_step
 
 _ITEMS_PER_THREAD = 8
 _SHORT_DEPTH = 160  # steps
@@ -238,6 +239,9 @@ class PanelGemm:
             if is_ragged:  # a run's last word has only one element
                 mask = scalar.index_value(65536 * dims.is_less(self.cuts - 2, segment % self.cuts) - 1, "int32")
                 registers.step(self.run - 1, partial(_masked, left, mask), right)
+        if self.block.panels and isinstance(self.block.panels.format, SplitPanels):
+            with k.if_positive(1 - depth_slice):
+                self._add_second_halves(registers, top)
         if self.sums_slices_apart:
             with k.if_positive(depth_slice):
                 registers.add(kept)
@@ -248,6 +252,24 @@ class PanelGemm:
             with k.if_positive(finishes):
                 for (row, column), total in registers.totals.items():
                     k.assign(*self.block.finish(top + row, self.first_column + column, total))
+
+    def _add_second_halves(self, registers: Microkernel, top: Dim) -> None:
+        k, dot, stored = self.k, self.gemm.dot, matrix_at(self.panel, self.stride)
+        shape = self.gemm.segments, dot.steps(self.gemm.run)
+        depth = dims.product(shape)
+
+        for vector, column in enumerate(registers.columns):
+            first = vector * self.tile.lanes
+            for half in k.range("half", depth + 1 + k.index("splits", stored(depth, first)), start=depth + 1):
+                segment, step = dims.unflatten(k.index("step", split_step(stored(half, first))), shape)
+                factor = k.var("right", second_half(stored(half, column)), registers.lane)
+                for row in range(registers.tile.rows):
+                    left = k.var(
+                        "left", dot.word_at(self.block.left(top + row, segment, step * dot.size)), registers.lane
+                    )
+                    k.assign(
+                        registers.totals[row, column], dot.multiply_add(left, factor, registers.totals[row, column])
+                    )
 
     def _left(self, top: Dim, last_row: Dim | None, segment: Dim, row: Dim, step: Dim) -> Expr:
         dot, row = self.gemm.dot, row if last_row is None else dims.clamp(last_row, 0, row)

@@ -52,7 +52,7 @@ def block_matmul(k: CpuBuilder, workload: Workload) -> None:
 def _byte_type(weight_format: BlockPanels, cpu: Cpu) -> str | None:
     """The type as which a dot product takes the codes, if one may be used and is exact."""
     dot = cpu.native_dot("uint8") or cpu.native_dot("int8")
-    if dot is None or not weight_format.allows_int8 or (weight_format.bits == 8 and dot.largest_weight is not None):
+    if dot is None or not weight_format.allows_int8 or (weight_format.bits == 8 and dot.can_saturate):
         return None
     return dot.dtype
 
