@@ -36,7 +36,7 @@ def reuse_within_the_run(tmp_path_factory):
         folder = folder.parent  # which this run's workers share
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("RELAXVM_CACHE", str(folder / "cache"))
-        shortcuts.reuse_object_code(monkeypatch)
+        shortcuts.reuse_object_code(monkeypatch, folder / "objects")
         shortcuts.share_bytecode_between_children(monkeypatch, folder / "bytecode")
         yield
 

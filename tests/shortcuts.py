@@ -6,6 +6,7 @@ import sys
 
 import llvmlite.binding as llvm
 
+from relaxvm import files
 from relaxvm.codegen.cpu.llvm.compiler import Compiler
 from relaxvm.codegen.cuda import compiler as cuda_compiler
 from relaxvm.codegen.tir.printer import format_kernel
@@ -20,15 +21,18 @@ def collect_garbage_rarely():
     gc.set_threshold(500_000)
 
 
-def reuse_object_code(monkeypatch):
+def reuse_object_code(monkeypatch, folder):
     """LLVM's backend runs once for each distinct module. The whole of the IR is the key, so no change is missed."""
-    known = {}
+    folder.mkdir(exist_ok=True)
 
     def reusing(compiler, module):
-        key = compiler.cpu, hashlib.sha256(module.as_bitcode()).digest()
-        if key not in known:
-            known[key] = _OBJECT_CODE(compiler, module)
-        return known[key]
+        cpu = compiler.cpu
+        machine = cpu.llvm_cpu, cpu.extensions, cpu.emulates_extensions
+        path = folder / hashlib.sha256(repr(machine).encode() + module.as_bitcode()).hexdigest()
+        if not path.exists():
+            with files.replacing(path) as file:
+                file.write(_OBJECT_CODE(compiler, module))
+        return path.read_bytes()
 
     monkeypatch.setattr(Compiler, "object_code", reusing)
 

@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ class DebugInfo:
     layers: dict[str, str] = field(default_factory=dict)
 
     def packed(self) -> bytes:
-        return zlib.compress(json.dumps(asdict(self)).encode())
+        return zlib.compress(json.dumps(self, default=vars).encode())
 
     @staticmethod
     def unpack(data: bytes) -> DebugInfo:

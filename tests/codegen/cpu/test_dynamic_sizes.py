@@ -31,6 +31,7 @@ CASES = {
     "top": ("y, at = TopK<axis=1>(x, two)", [(2, 3, 1), (3, 4, 300), (2, 130, 9), (1, 257, 1), (2, 1100, 2)]),
     "gather": ("y = GatherElements<axis=1>(x, positions)", [(2, 5, 3), (2, 6, 4), (3, 5, 3)]),
     "shallow product": ("t = Transpose<perm=[0, 2, 1]>(x)  n = Neg(t)  y = MatMul(x, n)", SHALLOW),
+    "one row": ("row = ReduceMean<axes=[0]>(x)  t = Transpose(x)  y = MatMul(row, t)", [(70, 9), (5, 80), (56, 3)]),
     "shallow weights": ("p = MatMul(x, w)  y = Relu(p)", [(3, 100, 4), (1, 255, 4), (1, 1, 4)]),
 }
 

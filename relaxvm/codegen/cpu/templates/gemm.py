@@ -1,7 +1,7 @@
 """The blocked GEMM behind matmul and convolution: the loops around the microkernel.
 
 The right operand comes in panels of [depth, tile width]. The left is read in place, an element at a
-time, in blocks of rows. One item of the parallel loop multiplies one block by one panel.
+time, in blocks of rows. One item of the parallel loop multiplies one block by one panel, or by all.
 """
 
 from __future__ import annotations
@@ -74,15 +74,15 @@ class Gemm:
 def emit_gemm(k: CpuBuilder, workload: Workload, gemm: Gemm, grid: Shape, block_at: Callable[[Shape], Block]) -> None:
     tile = gemm.tile
     panels = dims.ceildiv(gemm.columns, tile.width)
-    together = dims.maximum(panels * gemm.takes_whole_rows, 1)
-    runs = dims.maximum(panels * (1 - gemm.takes_whole_rows), gemm.takes_whole_rows)
-    items = dims.product(grid) * runs
+    together = dims.maximum(panels * gemm.takes_whole_rows, 1)  # panels in an item
+    across = dims.maximum(panels * (1 - gemm.takes_whole_rows), gemm.takes_whole_rows)
+    items = dims.product(grid) * across
     parts = 1 if dims.upper(gemm.max_rows) <= tile.rows else _parts(k, items, dims.ceildiv(gemm.max_rows, tile.rows))
     amx = AmxMicrokernel(k, gemm.dot, gemm.max_rows, gemm.segments, gemm.run) if tile == AMX_TILE else None
     steps = gemm.segments * gemm.dot.steps(gemm.run)
     cycles = dims.product(grid) * panels * gemm.max_rows * (steps + 8) * tile.vectors // 2
     staged, packed = (k.var(name, scalar.index_value(-1)) for name in ("staged", "packed"))
-    with k.parallel([*grid, runs, parts], cycles) as (*position, first, part):
+    with k.parallel([*grid, across, parts], cycles) as (*position, first, part):
         block = block_at(tuple(position))
         if block.stage or amx:
             with k.if_changed(staged, dims.flatten(position, grid)):
@@ -90,24 +90,26 @@ def emit_gemm(k: CpuBuilder, workload: Workload, gemm: Gemm, grid: Shape, block_
                     block.stage()
                 if amx:
                     amx.stage(block.rows, block.left)
-        size = steps * tile.width
-        scratch = None if block.panels else k.scratch("panels", gemm.dot.word_type, together * size)
-        if scratch:
-            with k.if_changed(packed, block.group * runs + first):
+        scratch = None
+        if not block.panels:
+            scratch = k.scratch("panels", gemm.dot.word_type, together * steps * tile.width)
+            with k.if_changed(packed, block.group * across + first):
                 for slot in k.range("slot", together):
-                    right = partial(_unpacked_right, gemm, block)
-                    pack_panel(k, tile, scratch[slot * size], right, steps, gemm.columns, first + slot)
+                    _pack(k, gemm, block, first + slot, scratch[slot * steps * tile.width])
         for slot in k.range("slot", together):
-            PanelGemm(k, workload, gemm, block, first + slot, amx, scratch[slot * size] if scratch else None).emit(
-                part, parts
-            )
+            start = scratch[slot * steps * tile.width] if scratch else None
+            PanelGemm(k, workload, gemm, block, first + slot, amx, start).emit(part, parts)
 
 
-def _unpacked_right(gemm: Gemm, block: Block, depth: Dim, column: Dim) -> Expr:
+def _pack(k: CpuBuilder, gemm: Gemm, block: Block, panel: Dim, start: Load) -> None:
     right, run, dot = block.right, gemm.run, gemm.dot
     assert right is not None
-    segment, step = dims.unflatten(depth, (gemm.segments, dot.steps(run)))
-    return word_of(dot, lambda position: right(segment * run + position, column), step, run)
+
+    def word(depth: Dim, column: Dim) -> Expr:
+        segment, step = dims.unflatten(depth, (gemm.segments, dot.steps(run)))
+        return word_of(dot, lambda position: right(segment * run + position, column), step, run)
+
+    pack_panel(k, gemm.tile, start, word, gemm.segments * dot.steps(run), gemm.columns, panel)
 
 
 def _parts(k: CpuBuilder, items: Dim, tiles: Dim) -> Dim:
@@ -254,6 +256,7 @@ class PanelGemm:
                     k.assign(*self.block.finish(top + row, self.first_column + column, total))
 
     def _add_second_halves(self, registers: Microkernel, top: Dim) -> None:
+        """Of the steps that were split so as not to saturate. Each vector of columns has its own."""
         k, dot, stored = self.k, self.gemm.dot, matrix_at(self.panel, self.stride)
         shape = self.gemm.segments, dot.steps(self.gemm.run)
         depth = dims.product(shape)
@@ -264,12 +267,8 @@ class PanelGemm:
                 segment, step = dims.unflatten(k.index("step", split_step(stored(half, first))), shape)
                 factor = k.var("right", second_half(stored(half, column)), registers.lane)
                 for row in range(registers.tile.rows):
-                    left = k.var(
-                        "left", dot.word_at(self.block.left(top + row, segment, step * dot.size)), registers.lane
-                    )
-                    k.assign(
-                        registers.totals[row, column], dot.multiply_add(left, factor, registers.totals[row, column])
-                    )
+                    left, total = self.block.left(top + row, segment, step * dot.size), registers.totals[row, column]
+                    k.assign(total, dot.multiply_add(k.var("left", dot.word_at(left), registers.lane), factor, total))
 
     def _left(self, top: Dim, last_row: Dim | None, segment: Dim, row: Dim, step: Dim) -> Expr:
         dot, row = self.gemm.dot, row if last_row is None else dims.clamp(last_row, 0, row)

@@ -17,7 +17,7 @@ from relaxvm.ir.scalar import Expr, Guard, Reduce
 
 CYCLES_PER_ITEM = 4096  # of the parallel loop: enough to hide the cost of locating it
 _MOST_PLANES_PER_ITEM = 32
-_MOST_PHASES = 4
+_MOST_PHASES = 4  # of a short axis between the planes and their rows, as in a pixel shuffle
 
 
 def naive(k: CpuBuilder, workload: Workload) -> None:
@@ -65,19 +65,14 @@ def _fill_blocks(k: CpuBuilder, workload: Workload) -> None:
     if is_few and dims.upper(rows) <= CYCLES_PER_ITEM:
         height = dims.maximum(rows, 1)  # so that their bounds can settle which part of a concatenation each is in
     # Locating an item takes as long as filling a small plane, so an item takes several of those.
-    phases = (
-        [shape.pop()] if len(shape) > 1 and dims.upper(shape[-1]) <= _MOST_PHASES and not isinstance(rows, int) else []
-    )
+    has_phases = len(shape) > 1 and dims.upper(shape[-1]) <= _MOST_PHASES and not isinstance(rows, int)
+    phases = [shape.pop()] if has_phases else []
     *shape, planes = shape or [1]
     size = dims.maximum(dims.product([*phases, rows, columns]), 1)
     together = dims.clamp(budget // size, 1, _MOST_PLANES_PER_ITEM) if planes != 1 else 1
     keeps_rows = across is None and _is_padded_image(nest)
-    grid = [
-        *shape,
-        dims.ceildiv(planes, together),
-        dims.ceildiv(rows, height),
-        1 if keeps_rows else dims.ceildiv(columns, width),
-    ]
+    column_blocks = 1 if keeps_rows else dims.ceildiv(columns, width)
+    grid = [*shape, dims.ceildiv(planes, together), dims.ceildiv(rows, height), column_blocks]
     cycles = workload.result.tensor.size * (cost + 4) // lanes
     with k.parallel(grid, cycles) as (*others, plane_block, row_block, column_block):
         top, left = k.let("top", row_block * height), column_block * width

@@ -31,7 +31,7 @@ from relaxvm.ir.weight_formats.panels import WeightFormat
 
 _TILES_WORTH_PACKING = 32
 _PANELS_WORTH_A_COPY = 8  # strided rows crowd into a few cache sets, so with this many panels they are packed
-_SHALLOW, _LARGE_SIDE = 32, 256
+_SHALLOW, _LARGE_SIDE = 32, 256  # a product's depth, and its rows and columns
 _FEW_COLUMNS, _LONG_DEPTH, _ROWS_WORTH_A_GATHER = 4, 64, 16
 
 
@@ -58,7 +58,7 @@ def matmul(k: CpuBuilder, workload: Workload) -> None:
     versions: list[Version] = [(0, partial(emit_matmul, workload=workload, tile=tile))]
     if not isinstance(columns, int) and not forced(node):
         # The last panel is padded, so which width wastes least depends on the columns.
-        others = tiling.other_widths(k.cpu, tile)
+        others = tiling.other_widths(without_spare_registers(k.cpu, dot_for(node, k.cpu)), tile)
         costs = [tiling.relative_cost(k.cpu, item, columns) for item in (*others, tile)]
         versions[:0] = [
             (

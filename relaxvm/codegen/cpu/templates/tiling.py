@@ -28,6 +28,15 @@ class Tile(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    def with_vectors(self, count: int) -> Tile:
+        """As many rows of that width as its accumulators make."""
+        return Tile(min(self.rows * self.vectors // count, _MAX_TILE_ROWS), count, self.lanes)
+
+
+def _fits(cpu: Cpu, tile: Tile) -> bool:
+    """Beside the accumulators: a row of the panel, a broadcast element, and a product where there is no FMA."""
+    return (tile.rows + 1) * tile.vectors + (1 if cpu.has_fma else 2) <= cpu.registers
+
 
 def choose_tile(
     cpu: Cpu, dtype: str, rows: Dim, columns: Dim, width: Dim | None = None, *, is_shared_out: bool = False
@@ -39,13 +48,11 @@ def choose_tile(
     lanes = cpu.lanes(dtypes.compute_type(dtype))
     row_count = rows if isinstance(rows, int) else _UNKNOWN_SIZE
     column_count = columns if isinstance(columns, int) else 128
-    # Beside the accumulators: a row of the panel, a broadcast element, and a product where there is no FMA.
-    spare = 1 if cpu.has_fma else 2
     tiles = [
         Tile(height, vectors, lanes)
         for vectors in range(1, 7)
         for height in range(_MAX_TILE_ROWS, 0, -1)
-        if (height + 1) * vectors + spare <= cpu.registers and width in (None, vectors * lanes)
+        if _fits(cpu, Tile(height, vectors, lanes)) and width in (None, vectors * lanes)
     ]
 
     def cycles(tile: Tile) -> float:
@@ -68,9 +75,9 @@ def may_be_gemv(rows: Dim) -> bool:
 
 
 def other_widths(cpu: Cpu, tile: Tile) -> list[Tile]:
-    """Narrower ones, and one that is a vector wider, each with as many rows as there are then registers for."""
+    """Narrower ones, and one that is a vector wider."""
     counts = [*range(1, min(tile.vectors, 4)), tile.vectors + 1]
-    return [Tile(min(tile.rows * tile.vectors // count, _MAX_TILE_ROWS), count, tile.lanes) for count in counts]
+    return [other for other in map(tile.with_vectors, counts) if other.rows and _fits(cpu, other)]
 
 
 def narrowed_for_threads(cpu: Cpu, tile: Tile, batch: int, columns: Dim) -> Tile:
@@ -81,10 +88,7 @@ def narrowed_for_threads(cpu: Cpu, tile: Tile, batch: int, columns: Dim) -> Tile
         return rounds * step_cycles(cpu, part.rows, part.vectors) / part.rows
 
     counts = [count for count in range(tile.vectors - 1, 0, -1) if tile.vectors % count == 0]
-    return min(
-        [tile, *(Tile(min(tile.rows * tile.vectors // count, _MAX_TILE_ROWS), count, tile.lanes) for count in counts)],
-        key=cycles,
-    )
+    return min([tile, *map(tile.with_vectors, counts)], key=cycles)
 
 
 def relative_cost(cpu: Cpu, tile: Tile, columns: Dim) -> Dim:
