@@ -1,4 +1,6 @@
+import itertools
 import os
+from collections import defaultdict
 
 import pytest
 
@@ -23,6 +25,14 @@ def pytest_sessionstart():
             driver.gpu(0)
     except Error as error:
         pytest.exit(str(error), returncode=2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    counts = defaultdict(itertools.count)
+    for item in items:
+        if item.get_closest_marker("sampled") and next(counts[item.path, item.originalname]) % 3 and not ON_A_GPU:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

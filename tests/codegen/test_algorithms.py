@@ -58,6 +58,7 @@ def check_top_k(call, x, count, largest):
     ("dtype", "largest"),
     [("float32", 1), *(pytest.param(*case, marks=slow) for case in [("int64", 0), ("float64", 1), ("uint32", 0)])],
 )
+@pytest.mark.sampled
 def test_top_k_of_rows_of_any_length_and_order(target, dtype, largest):
     body = lambda x, k: selection.top_k(x, k, largest=largest)  # noqa: E731
     call = compiled(body, target, (dtype, ["rows", "n"]), ("int64", [1]))
@@ -111,6 +112,7 @@ def test_nonzero_of_static_shapes(x):
         *(pytest.param(*case, marks=slow) for case in [("uint64", (), 1), ("bool", (), 0), ("float64", (2,), 0)]),
     ],
 )
+@pytest.mark.sampled
 def test_unique(target, dtype, rest, is_sorted):
     call = compiled(lambda x: selection.unique(x, axis=0, sorted=is_sorted), target, (dtype, ["n", *rest]))
     for length, distinct in [(0, 1), (1, 1), (300, 2), (500, 400)]:

@@ -69,6 +69,7 @@ def check_product(seed, target):
 
 
 @pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 60))])
+@pytest.mark.sampled
 def test_seeded_products(seed):
     kernels = check_product(seed, TARGETS[seed // 2 % len(TARGETS)]).program.debug_info.kernels
     assert [kernel.template for kernel in kernels.values()] == ["blocks"]

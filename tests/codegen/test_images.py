@@ -62,6 +62,7 @@ def kernel_code(model, folder):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_any_size_agrees_with_onnx_runtime(family, target):
     model = side_by_side("float[2, 6, h, w] x", FAMILIES[family], 21, **CONSTANTS)
     executable = relaxvm.compile(model, target)

@@ -252,6 +252,7 @@ def test_pooling(seed, target):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sampled
 def test_windows_along_the_width(seed):
     """Channels-first pools and depthwise convolutions, and few channels in either layout."""
     draw = random.Random(seed)
@@ -354,6 +355,7 @@ def test_softmax_normalization_and_reductions(seed, target):
 
 
 @pytest.mark.parametrize(("length", "count"), [(2, 2), (37, 3), (64, 4), (50, 7), (9, 8)])
+@pytest.mark.sampled
 def test_softmax_of_a_few_columns(length, count):
     def body(x):
         return ir.softmax(x, 1) * length, ir.softmax(x * 2, 1, log=True)
@@ -371,6 +373,7 @@ def test_softmax_of_a_few_long_columns():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled
 def test_narrow_planes_are_cut_between_rows(seed):
     draw = random.Random(seed)
     rows, columns = draw.choice([1, 2, 5, 40, 9000]), draw.choice([1, 2, 3, 4, 7])
@@ -397,6 +400,7 @@ def test_blocks_of_columns_whose_epilogue_changes_the_type(types):
 
 
 @pytest.mark.parametrize("seed", range(7))
+@pytest.mark.sampled
 def test_every_version_for_short_dynamic_axes(seed):
     function = [
         lambda x, y: ir.transpose(x, (0, 2, 1)) + 1,
@@ -432,6 +436,7 @@ def product_of_halves(x):
         (lambda x: ir.pool(ir.unsqueeze(x, [3]), "mean", 3, padding=1), [1, 8, 9, 16, 17, 32, 33]),
     ],
 )
+@pytest.mark.sampled
 def test_versions_for_the_width_that_an_image_turns_out_to_have(function, widths):
     module = module_of(function, ("float32", ["a", "b", "c"]))
     executable, oracle = pipeline.build(module, CPUS[len(widths) % 3]), naive(module)

@@ -290,6 +290,7 @@ def test_minilm_has_its_attention_on_cudnn_and_its_products_on_cublas(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("offload", [[], ["cudnn", "cublas"]])
+@pytest.mark.sampled
 def test_a_transformer_and_a_convolution_in_bfloat16(offload):
     target, args = "cuda", (normal(2, 9, 64), np.ones((2, 9), np.float32))
     image, filters = normal(2, 8, 8, 64), normal(64, 3, 3, 64) / 24

@@ -68,6 +68,7 @@ FORMULAS = {
 
 @both_devices
 @pytest.mark.parametrize("sizes", [["n", "m"], [5, 37]], ids=["dynamic", "fixed"])
+@pytest.mark.sampled
 def test_formulas(sizes, target):
     module = module_of(lambda x: [formula(x) for formula, _ in FORMULAS.values()], ("float32", sizes))
     executable = relaxvm.compile(module, target)

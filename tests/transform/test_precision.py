@@ -41,6 +41,7 @@ def test_resnet18_stores_everything_but_its_output_in_half_the_bytes():
 
 
 @pytest.mark.parametrize("cpu", [WITH_PAIRS, CPUS[1]], ids=["with the instruction", "without"])
+@pytest.mark.sampled
 def test_bfloat16_halves_the_weights_and_merges_projections(cpu):
     def body(tokens, image):
         x = ir.layer_norm(ir.gather(normal(200, 128), tokens, 0)) * normal(128) + normal(128, seed=1)

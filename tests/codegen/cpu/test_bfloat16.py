@@ -103,6 +103,7 @@ def test_attention(seed):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.usefixtures("no_planar_template")
+@pytest.mark.sampled
 def test_winograd(seed, monkeypatch):
     draw, cpu = random.Random(seed), TARGETS[seed // 2]
     monkeypatch.setattr(winograd_plan, "pays_off", lambda *_: True)
@@ -121,6 +122,7 @@ def test_winograd(seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.usefixtures("no_planar_template")
+@pytest.mark.sampled
 def test_a_chain(seed):
     channels, hidden = [(3, 33), (16, 48), (5, 67), (24, 17)][seed]
 
@@ -160,6 +162,7 @@ def amx_for_any_size(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.usefixtures("amx_for_any_size")
+@pytest.mark.sampled
 def test_amx_with_bfloat16(seed):
     (kernel,) = (check_matmul if seed < 4 else check_convolution)(WITH_AMX, seed)
     assert kernel.template == "amx"
@@ -167,6 +170,7 @@ def test_amx_with_bfloat16(seed):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.usefixtures("amx_for_any_size")
+@pytest.mark.sampled
 def test_amx_with_bytes_is_exact(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(test_integers, "TARGETS", [WITH_AMX])

@@ -39,6 +39,7 @@ CASES = {
 @pytest.mark.parametrize(
     ("name", "cpu"), [*zip(CASES, itertools.cycle(CPUS)), *((name, CPUS[1]) for name in [*CASES][::3])]
 )
+@pytest.mark.sampled
 def test_each_size_gives_the_right_result(name, cpu):
     body, shapes = CASES[name]
     model = onnx_model(f"(float[{','.join('abcd'[: len(shapes[0])])}] x) => (y) {{ {body} }}", **CONSTANTS)

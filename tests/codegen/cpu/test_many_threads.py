@@ -28,6 +28,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_sixteen_threads_have_work_and_give_the_same_bits(name):
     body, shape = CASES[name]
     x = normal(*shape)

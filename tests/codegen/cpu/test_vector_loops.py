@@ -73,6 +73,7 @@ def slow_parts(model):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled
 def test_dynamic_sizes_add_no_division_or_gather(seed):
     graph, _ = graph_of(seed)
     rank = graph.input.ndim

@@ -93,6 +93,7 @@ def templates(executable):
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", [a_matmul, a_conv, an_attention])
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 20))])
+@pytest.mark.sampled
 def test_seeded_sizes_and_tiles(make, seed, monkeypatch):
     draw = random.Random(seed)
     body, *arrays = make(draw, TYPES[seed % len(TYPES)])
@@ -134,6 +135,7 @@ CASES = {
         ("attention", r"__syncthreads\(\);", ""),
     ],
 )
+@pytest.mark.sampled
 def test_planted_faults_are_caught(name, pattern, replacement, double, monkeypatch):
     check(*CASES[name])
     plant(monkeypatch, pattern, replacement)

@@ -15,6 +15,7 @@ def test_softmax_before_opset_13_flattens_the_trailing_axes():
 
 @both_devices
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "int32", "uint32", "float64"])
+@pytest.mark.sampled
 def test_arg_max_and_min_break_ties_and_rank_extremes_as_numpy_does(dtype, target):
     if "float" in dtype:
         values = [-np.inf, -2, -1e-7, -0.0, 0.0, 1e-7, 2, np.inf, np.nan, -np.nan]

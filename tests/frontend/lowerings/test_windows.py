@@ -22,6 +22,7 @@ POOLS = [
 
 
 @pytest.mark.parametrize(("opset", "pools"), [(12, POOLS), (19, POOLS[4:5])], ids=["12", "19"])
+@pytest.mark.sampled
 def test_a_pooling_window_may_be_larger_than_an_image_of_dynamic_size(opset, pools):
     model = side_by_side("float[n, 3, h, w] x", pools, opset)
     executable, oracle = relaxvm.compile(model), onnx_session(model)

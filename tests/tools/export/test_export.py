@@ -96,6 +96,7 @@ def test_the_readme_shows_a_program_that_runs(tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "g++"])
+@pytest.mark.sampled
 def test_two_models_serve_threads_and_bad_inputs_without_leaks(loop, compiler):
     """From C they are shared libraries, and from C++ static ones."""
     root = loop[1].parent

@@ -35,6 +35,7 @@ def assert_decodes(decoder, executable, steps, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_a_cache_gives_the_same_bits_in_both_modes_and_on_any_threads(kind):
     decoder, executable = compiled(kind)
     ways = [{"threads": 1}, {"threads": 3}, {"mode": "bytecode"}]
@@ -66,6 +67,7 @@ def test_a_padded_batch(kind):
         *(pytest.param(kind, "cuda", {}, marks=[*CUDA.marks, pytest.mark.slow]) for kind in ("group_query", "scatter")),
     ],
 )
+@pytest.mark.sampled
 def test_other_heads_windows_and_targets(kind, target, sizes):
     decoder, executable = compiled(kind, target, **sizes)
     assert_decodes(decoder, executable, decoder.steps([9, 1, 2, 1] if target == "cuda" else LENGTHS))
@@ -86,6 +88,7 @@ def test_a_step_copies_none_of_the_cache_and_fuses_its_normalizations(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_hidden_keys_are_not_read(kind):
     """A NaN among them would spoil any product that they were in."""
     decoder, executable = compiled(kind, window=10) if kind == "group_query" else compiled(kind)

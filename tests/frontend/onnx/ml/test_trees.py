@@ -50,6 +50,7 @@ def test_every_mode_compares_exactly_and_leaves_add_up_in_order(target):
 
 
 @pytest.mark.parametrize("template", ["trees", "generic"])
+@pytest.mark.sampled
 def test_targets_and_aggregate_functions(template):
     rng = np.random.default_rng(1)
 
