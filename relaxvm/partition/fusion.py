@@ -51,6 +51,10 @@ def _rereads_input(anchor: Node) -> bool:
     return anchor.op.rereads_input is not None and anchor.op.rereads_input(anchor)
 
 
+def _works_along_lines(members: Sequence[Node]) -> bool:
+    return any(node.op in (ops.CUMSUM, ops.SOFTMAX, ops.LAYER_NORM) for node in members)
+
+
 def _is_broadcast_operand(value: Value, product: Node) -> bool:
     """Whether a matmul reads it again for each of a batch. Batches that share one right matrix are just more rows."""
     if product.op is not ops.MATMUL or product.inputs[1].rank == 2:
@@ -184,6 +188,8 @@ class _Fusion:
             return None  # each element is a gather, which is best done once and in the order of its positions
         if node.op in (ops.CONCAT, ops.PAD) and any(user and user.op is ops.GATHER_ELEMENTS for user in users):
             return None  # each side would be gathered under a mask that comes from data
+        if node.op is ops.PAD and node.attrs["mode"] != "constant" and _works_along_lines(access.members):
+            return None  # only a kernel of its own cuts the rows at their borders
         is_costly = (access.rereads and node.op.kind is Kind.ELEMENTWISE) or (
             ops.moves_last_axis(node) and not access.can_transpose
         )

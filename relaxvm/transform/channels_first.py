@@ -85,8 +85,10 @@ class _Island:
         return perm if self._moved(perm) < self._moved(tuple(range(self.rank))) else None
 
     def _moved(self, perm: Sequence[int]) -> int:
-        """How many elements would be transposed on the shores."""
-        total = 0
+        """How many elements would be transposed on the shores, and by the kernels of running sums along rows."""
+        sums = (node for node in self.members if node.op is ops.CUMSUM)
+        along_rows = (node for node in sums if perm[-1] == node.attrs.get("axis", self.rank - 1))
+        total = sum(dims.estimate(node.output.tensor.size) for node in along_rows)
         for value in self.entries:
             if value.data is None and value.rank == self.rank:
                 total += _cost(*_source(value, perm))

@@ -143,19 +143,23 @@ class _Plane:
                     k.assign(*self.element_of(value, row, start + column))
 
     def bands(self) -> list[Segment]:
-        """A narrow plane's vectors span several rows, so it is cut between rows."""
+        """It is cut between rows where vectors are to span several: if it is narrow, or if its bands are dense."""
+        bands = self._few_segments(self.row, self.rows) if self.rows != 1 else []
         is_narrow = isinstance(self.columns, int) and self.columns < self.lanes
-        return self._few_segments(self.row, self.rows) if is_narrow else []
+        return bands if is_narrow or all(self._is_dense(value) for _, _, value in bands) else []
+
+    def _is_dense(self, value: Expr) -> bool:
+        parts = (part for root in (self.sample.destination, value) for part in scalar.walk(root))
+        return all(is_even(dim, self.row, self.column) for part in parts for dim in part.indices())
 
     def fill_band(self, start: Dim, stop: Dim, value: Expr) -> None:
-        k, sample = self.k, (self.sample.destination, value)
+        k = self.k
         top, rows = k.let("top", start), k.let("rows", dims.maximum(stop - start, 0))
 
         def element(row: Dim, column: Dim) -> Element:
             return self.element_of(value, top + row, column)
 
-        indices = (dim for root in sample for part in scalar.walk(root) for dim in part.indices())
-        if all(is_even(dim, self.row, self.column) for dim in indices):
+        if self._is_dense(value):
             fill_plane(k, 1, rows * self.columns, element)
         else:
             fill_plane(k, rows, self.columns, element)

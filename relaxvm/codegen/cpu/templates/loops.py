@@ -90,10 +90,9 @@ def _fill_blocks(k: CpuBuilder, workload: Workload) -> None:
 
 
 def _is_padded_image(nest: LoopNest) -> bool:
-    """Its rows are not cut into blocks, so that their borders have fixed widths. It has rows enough for the threads."""
-    column = nest.probe[-1]
-    parts = list(scalar.walk(nest.sample.value))
-    is_bordered = any(column in dims.symbols_of(part.margins) for part in parts if isinstance(part, Guard))
+    """Its rows are not cut into blocks, so that their borders have fixed widths, and rows with none can merge."""
+    margins = [margin for part in scalar.walk(nest.sample.value) if isinstance(part, Guard) for margin in part.margins]
+    is_bordered = not dims.symbols_of(margins).isdisjoint(nest.probe[-2:])
     return is_bordered and len(nest.shape) > 2 and not any(isinstance(size, int) for size in nest.shape[-2:])
 
 
