@@ -105,7 +105,7 @@ def _own_code() -> str:
 
     digest, package = hashlib.sha256(f"{llvmlite.__version__} {numpy.__version__}".encode()), os.path.dirname(__file__)
     paths = (os.path.join(folder, name) for folder, _, names in os.walk(package) for name in names)
-    for path in sorted(path for path in paths if path.endswith((".py", ".cuh"))):  # pathlib takes four times as long
+    for path in sorted(path for path in paths if path.endswith((".py", ".cuh"))):  # pathlib is slower
         with open(path, "rb", buffering=0) as file:
             digest.update(os.fsencode(path.removeprefix(package)) + b"\0" + file.read() + b"\0")
     return digest.hexdigest()

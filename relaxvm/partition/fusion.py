@@ -52,7 +52,7 @@ def _rereads_input(anchor: Node) -> bool:
 
 
 def _works_along_lines(members: Sequence[Node]) -> bool:
-    return any(node.op in (ops.CUMSUM, ops.SOFTMAX, ops.LAYER_NORM) for node in members)
+    return any(node.op in ops.ALONG_AN_AXIS for node in members)
 
 
 def _is_broadcast_operand(value: Value, product: Node) -> bool:

@@ -23,8 +23,6 @@ from relaxvm.transform.cleanup import remove_dead_code
 
 Users = Mapping[Value, Sequence[Node | None]]
 
-_ALONG_AN_AXIS = (ops.SOFTMAX, ops.LAYER_NORM, ops.CUMSUM)
-
 
 def restore_layout(region: Region, planar_template: Callable[[Node], Any]) -> None:
     """`planar_template` gives the template that computes a pool or a convolution channels-first, if there is one."""
@@ -33,7 +31,7 @@ def restore_layout(region: Region, planar_template: Callable[[Node], Any]) -> No
             restore_layout(inner, planar_template)
     users, own, seen = region.users(), set(region.nodes), set[Node]()
     for node in list(region.nodes):
-        if node.op in (*_ALONG_AN_AXIS, *ops.CHANNELS_FIRST) and node not in seen:
+        if node.op in (*ops.ALONG_AN_AXIS, *ops.CHANNELS_FIRST) and node not in seen:
             island = _Island(node, users, own, planar_template)
             seen.update(island.members)
             if perm := island.better_order():
@@ -60,7 +58,7 @@ class _Island:
     def _can_join(self, node: Node) -> bool:
         if node.op in ops.CHANNELS_FIRST:
             return self.planar_template(node) is not None
-        if node.op.permute_attrs or node.op in _ALONG_AN_AXIS:
+        if node.op.permute_attrs or node.op in ops.ALONG_AN_AXIS:
             return node.output.rank == node.inputs[0].rank == self.rank
         return node.op.kind is Kind.ELEMENTWISE and node.output.rank == self.rank
 
@@ -139,7 +137,7 @@ class _Island:
     def _permute(self, node: Node, perm: Sequence[int]) -> None:
         if node.op in ops.CHANNELS_FIRST:
             node.op, node.template = ops.CHANNELS_FIRST[node.op], self.planar_template(node)
-        elif node.op in _ALONG_AN_AXIS:
+        elif node.op in ops.ALONG_AN_AXIS:
             node.attrs = node.attrs | {"axis": inverse(perm)[node.attrs.get("axis", self.rank - 1)]}
         elif node.op.permute_attrs:
             node.attrs = node.attrs | node.op.permute_attrs(inverse(perm), **node.attrs)

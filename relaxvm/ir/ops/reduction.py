@@ -192,3 +192,6 @@ def cumsum(x: Value, axis: int) -> Value:
 
 def cumprod(x: Value, axis: int) -> Value:
     return _along_last_axis(CUMSUM, x, axis, method="prod")
+
+
+ALONG_AN_AXIS = (SOFTMAX, LAYER_NORM, CUMSUM)  # each gives a whole line from a line of its operand
