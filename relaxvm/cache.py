@@ -1,26 +1,41 @@
-"""A folder of executables, each named after all that its build depended on."""
+"""A folder of executables and of facts about models, each named after all that it depended on."""
 
 from __future__ import annotations
 
 import functools
+import gzip
 import hashlib
 import os
+import pickle
 import re
 import stat
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from relaxvm import files
 from relaxvm.errors import Error
 from relaxvm.vm.executable import Executable, load
 
 _DEFAULT_GIGABYTES = "8"
-_ENTRY = re.compile(r"[0-9a-f]{64}\.rvm")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(rvm|gz)")
 _ABANDONED = re.compile(r"\.[0-9a-f]{16}\.partial")  # by a process that was killed as it saved
 _ABANDONED_SECONDS = 3600
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Kind(Generic[T]):
+    name: str
+    suffix: str
+    load: Callable[[Path], T]
+    save: Callable[[T, Path], None]
 
 
 def chosen_folder(choice: files.PathLike | bool | None) -> files.PathLike | None:
@@ -34,29 +49,52 @@ def chosen_folder(choice: files.PathLike | bool | None) -> files.PathLike | None
 
 def cached(folder: files.PathLike, describe: Callable[[], object], build: Callable[[], Executable]) -> Executable:
     """`describe` gives all that the build depends on, but for relaxvm's own code, as plain data."""
+    return _through(_Kind("executable", ".rvm", load, Executable.save), folder, describe, build)
+
+
+def cached_value(folder: files.PathLike, describe: Callable[[], object], compute: Callable[[], T]) -> T:
+    """The same for a small fact about a model."""
+    return _through(_Kind[T]("model's description", ".gz", _load_value, _save_value), folder, describe, compute)
+
+
+def _through(kind: _Kind[T], folder: files.PathLike, describe: Callable[[], object], build: Callable[[], T]) -> T:
     limit, description = _size_limit(), describe()
     key = hashlib.sha256(repr((_own_code(), _plain(description))).encode(errors="backslashreplace")).hexdigest()
-    entry = files.as_path(folder) / f"{key}.rvm"
+    entry = files.as_path(folder) / f"{key}{kind.suffix}"
     _check_trusted(entry.parent)
     try:
-        executable = load(entry)
+        result = kind.load(entry)
     except Error:  # it is missing or damaged
         with suppress(OSError):
             entry.unlink()
     else:
         with suppress(OSError):
             entry.touch()  # the least recently used are the first to go
-        return executable
-    executable = build()
+        return result
+    result = build()
     if describe() == description:  # or a file changed meanwhile
         try:
             entry.parent.mkdir(0o700, parents=True, exist_ok=True)
-            executable.save(entry)
+            kind.save(result, entry)
             entry.chmod(0o600)
             _trim(entry.parent, limit)
         except (Error, OSError) as error:
-            warnings.warn(f"the executable is not cached: {error}", RuntimeWarning, stacklevel=2)
-    return executable
+            warnings.warn(f"the {kind.name} is not cached: {error}", RuntimeWarning, stacklevel=3)
+    return result
+
+
+def _load_value(path: Path) -> Any:
+    """The folder is trusted with native code, so it is with pickles. gzip's checksum shows any damage."""
+    with files.reading(path) as file:
+        try:
+            return pickle.loads(gzip.decompress(file.read()))
+        except (EOFError, zlib.error) as error:
+            raise Error(f"'{path}' is damaged: {error}") from None
+
+
+def _save_value(value: object, path: Path) -> None:
+    with files.replacing(path) as file:
+        file.write(gzip.compress(pickle.dumps(value)))
 
 
 def _plain(item: object) -> object:

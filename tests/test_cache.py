@@ -18,6 +18,12 @@ from tests.support import assert_close, in_a_new_process, module_of, normal, onn
 X, W = normal(3, 32), normal(32, 32, seed=1)
 TEXT = "(float[n, 32] x) => (float[n, 32] y) { p = MatMul(x, w)  y = Relu(p) }"
 MODEL = onnx_model(TEXT, w=W)
+DAMAGES = [
+    lambda data: data[:-9],
+    lambda data: data[:-1] + b"?",
+    lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+    lambda data: b"",
+]
 
 
 def is_built(model, folder, *args, **options):
@@ -78,13 +84,14 @@ def test_a_model_is_read_without_its_weights_and_with_all_else():
             read_model(damaged, needs_weights=False)
 
 
-def test_a_start_from_the_cache_imports_no_template(tmp_path):
+def test_a_start_from_the_cache_imports_neither_onnx_nor_a_template(tmp_path):
     onnx.save(MODEL, tmp_path / "model.onnx")
     relaxvm.onnxruntime.InferenceSession(tmp_path / "model.onnx")
     code = "import sys, relaxvm.onnxruntime as ort\nort.InferenceSession(sys.argv[1])\nprint(*sys.modules)"
     modules = in_a_new_process("-c", code, tmp_path / "model.onnx").stdout.split()
     assert "relaxvm.codegen.cpu.target" in modules
-    assert {"relaxvm.codegen.cpu.templates", "relaxvm.codegen.cpu.llvm", "relaxvm.vm.host.compiler"}.isdisjoint(modules)
+    slow = "onnx", "ml_dtypes", "relaxvm.codegen.cpu.templates", "relaxvm.codegen.cpu.llvm", "relaxvm.vm.host.compiler"
+    assert [name for name in slow if name in modules] == []
 
 
 def test_external_data_is_part_of_the_key(tmp_path):
@@ -95,7 +102,19 @@ def test_external_data_is_part_of_the_key(tmp_path):
     assert_close(run(relaxvm.compile(path, cache=tmp_path / "cache"), X), [np.maximum(X @ -W, 0)])
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?", lambda data: b""])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_description_is_read_again_and_another_models_is_not_used(damage, tmp_path):
+    def inputs_of(model):
+        return relaxvm.onnxruntime.InferenceSession(model.SerializeToString(), cache=tmp_path).get_inputs()
+
+    expected = inputs_of(MODEL)
+    (entry,) = tmp_path.glob("*.gz")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert inputs_of(MODEL) == inputs_of(MODEL) == expected
+    assert inputs_of(onnx_model(TEXT.replace("[n,", "[m,"), w=W))[0].shape == ["m", 32]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_entry_is_rebuilt(damage, tmp_path):
     relaxvm.compile(MODEL, cache=tmp_path)
     (entry,) = tmp_path.iterdir()
@@ -148,7 +167,7 @@ def test_four_processes_that_start_at_once_all_succeed(tmp_path):
         results = list(pool.map(start, range(4)))
     assert [result.stderr for result in results] == [""] * 4
     assert [float(result.stdout) for result in results] == pytest.approx([np.maximum(W.sum(0), 0).sum()] * 4, rel=1e-5)
-    assert len([*(tmp_path / "cache").iterdir()]) == 1
+    assert sorted(path.suffix for path in (tmp_path / "cache").iterdir()) == [".gz", ".rvm"]
 
 
 def test_outputs_may_be_inner_tensors_and_what_follows_them_is_dropped():

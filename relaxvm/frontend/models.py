@@ -16,7 +16,7 @@ from relaxvm.ir.module import Module
 
 def import_any(model: Any, *options: Any) -> Module:
     """The options are those of the ONNX importer."""
-    from relaxvm.frontend.onnx import import_model
+    from relaxvm.frontend.onnx.importer import import_model
 
     if (program := as_program(model)) is None:
         return import_model(model, *options)

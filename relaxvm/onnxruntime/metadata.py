@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-
-import onnx
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -25,33 +24,8 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def metadata_of(model: onnx.ModelProto) -> ModelMetadata:
-    graph, custom = model.graph, {entry.key: entry.value for entry in model.metadata_props}
-    version = model.model_version if model.HasField("model_version") else 2**63 - 1
-    return ModelMetadata(
-        model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string, version, custom
-    )
-
-
-def node_arg(info: onnx.ValueInfoProto) -> NodeArg:
-    shape: list[int | str | None] = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in info.type.tensor_type.shape.dim
-    ]
-    return NodeArg(info.name, _type_text(info.type), shape)
-
-
-def _type_text(type: onnx.TypeProto) -> str:
-    match type.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({_type_text(type.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_text(type.optional_type.elem_type)})"
-        case "map_type":
-            return f"map({_element_text(type.map_type.key_type)},{_type_text(type.map_type.value_type)})"
-    return f"tensor({_element_text(type.tensor_type.elem_type)})"
-
-
-def _element_text(number: int) -> str:
-    known = number in onnx.TensorProto.DataType.values()
-    return str(onnx.TensorProto.DataType.Name(number)).lower() if known else "undefined"
+class Interface(NamedTuple):
+    inputs: list[NodeArg]
+    outputs: list[NodeArg]
+    metadata: ModelMetadata
+    unranked: list[str]  # the inputs that do not say their ranks

@@ -9,14 +9,13 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-import onnx
 
 from relaxvm import files, pipeline
-from relaxvm.cache import chosen_folder
+from relaxvm.cache import cached_value, chosen_folder
 from relaxvm.errors import Error
-from relaxvm.frontend.onnx.model_file import read_model
+from relaxvm.frontend.onnx.fingerprint import graph_fingerprint
 from relaxvm.onnxruntime import providers as placing
-from relaxvm.onnxruntime.metadata import ModelMetadata, NodeArg, metadata_of, node_arg
+from relaxvm.onnxruntime.metadata import Interface, ModelMetadata, NodeArg
 from relaxvm.onnxruntime.options import RunOptions, SessionOptions, pinned_sizes, refuse
 from relaxvm.onnxruntime.profiling import Profile
 from relaxvm.vm.machine import VirtualMachine
@@ -42,13 +41,10 @@ class InferenceSession:
         self._options = options = copy.deepcopy(sess_options or SessionOptions())
         if options.optimized_model_filepath:
             refuse("optimized_model_filepath", "leave it out, since compiled models are cached")
-        model, _ = read_model(path_or_bytes, needs_weights=False)
-        constants = {tensor.name for tensor in model.graph.initializer}
-        inputs = [info for info in model.graph.input if info.name not in constants]
-        self._inputs, self._outputs = [*map(node_arg, inputs)], [*map(node_arg, model.graph.output)]
+        folder = chosen_folder(cache)
+        self._inputs, self._outputs, self._metadata, self._unranked = _interface_of(path_or_bytes, folder)
         self._positions = {output.name: position for position, output in enumerate(self._outputs)}
-        self._metadata, self._unranked = metadata_of(model), [info.name for info in inputs if _lacks_rank(info)]
-        self._compile = partial(pipeline.compile, path_or_bytes, cache=chosen_folder(cache))
+        self._compile = partial(pipeline.compile, path_or_bytes, cache=folder)
         self._lock = threading.Lock()
         self.set_providers(providers, provider_options)
         self._profile = (
@@ -135,5 +131,12 @@ class InferenceSession:
         refuse("io_binding", "use run, or relaxvm.VirtualMachine with out=")
 
 
-def _lacks_rank(info: onnx.ValueInfoProto) -> bool:
-    return bool(info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape"))
+def _interface_of(source: files.PathLike | bytes, cache: files.PathLike | None) -> Interface:
+    """It is cached too, since importing onnx takes longer than all the rest of a start."""
+
+    def read() -> Interface:
+        from relaxvm.onnxruntime.declarations import read_interface
+
+        return read_interface(source)
+
+    return read() if cache is None else cached_value(cache, partial(graph_fingerprint, source), read)

@@ -13,7 +13,7 @@ import onnx
 
 from relaxvm import files
 from relaxvm.errors import Error, QuantizationWarning, reporting_out_of_memory
-from relaxvm.frontend.onnx import import_model
+from relaxvm.frontend.onnx.importer import import_model
 from relaxvm.quantizer import datasets
 from relaxvm.quantizer.accuracy import Comparison, Progress, accuracy
 from relaxvm.quantizer.datasets import Runner, Sample

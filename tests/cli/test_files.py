@@ -254,7 +254,8 @@ def test_running_out_of_memory_is_an_error_everywhere(monkeypatch):
 def test_llvm_is_not_started_without_room_to_work(folder):
     """It would abort the process."""
     script = """
-import resource, sys, relaxvm, relaxvm.pipeline, relaxvm.contrib_byoc.onnxruntime.fallback, relaxvm.frontend.onnx
+import resource, sys, relaxvm, relaxvm.pipeline, relaxvm.contrib_byoc.onnxruntime.fallback
+import relaxvm.frontend.onnx.importer
 executable = relaxvm.load(sys.argv[1] + "/model.rvm")
 limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (10 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

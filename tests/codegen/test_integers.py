@@ -13,7 +13,7 @@ from relaxvm import pipeline
 from relaxvm.codegen.cpu.templates.winograd import plan as winograd_plan
 from relaxvm.codegen.cuda.templates import block_tile
 from relaxvm.codegen.target import parse_target
-from relaxvm.frontend.onnx import import_model
+from relaxvm.frontend.onnx.importer import import_model
 from relaxvm.ir import ops
 from relaxvm.ir.weight_formats.dot_panels import DotPanels
 from relaxvm.ir.weight_formats.split_panels import SplitPanels, split_where_needed

@@ -14,6 +14,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from relaxvm.contrib_byoc.onnxruntime import runtime
+from relaxvm.frontend.onnx import importer  # noqa: F401 (registers converters)
 from relaxvm.frontend.onnx.definitions import definition
 from relaxvm.frontend.registry import OPERATORS
 

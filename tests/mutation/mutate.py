@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, numpy_helper
 
+from relaxvm.frontend.onnx import importer  # noqa: F401 (registers converters)
 from relaxvm.frontend.onnx.model_file import all_nodes
 from relaxvm.frontend.onnx.order import graphs_of
 from relaxvm.frontend.registry import OPERATORS

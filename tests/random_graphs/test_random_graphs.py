@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import relaxvm
-from relaxvm.frontend.onnx import import_model
+from relaxvm.frontend.onnx.importer import import_model
 from tests import requirements
 from tests.random_graphs.graphs import RUNS, RandomGraph
 from tests.random_graphs.networks import RandomNetwork

@@ -1,7 +1,1 @@
-"""The ONNX importer."""
-
-from relaxvm.frontend import lowerings  # noqa: F401 (registers converters)
-from relaxvm.frontend.onnx import microsoft, ml, operators  # noqa: F401 (registers converters)
-from relaxvm.frontend.onnx.importer import import_model
-
-__all__ = ["import_model"]
+"""Reads ONNX. `importer` is the way in; this imports nothing, since a start from the cache needs only `fingerprint`."""

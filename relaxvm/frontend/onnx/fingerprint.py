@@ -1,20 +1,14 @@
-"""Identifies a model by its contents, for the cache."""
+"""Identifies a model by its contents, for the cache. onnx is slow to import, so it parses a model only if it must."""
 
 from __future__ import annotations
 
 import os
+from importlib import metadata
 from typing import Any
-
-import numpy as np
-import onnx
-from onnx.external_data_helper import uses_external_data
 
 from relaxvm import files
 from relaxvm.errors import Error
 from relaxvm.frontend.hashing import hash_buffers
-from relaxvm.frontend.onnx.model_file import all_nodes, read_model, tensors_inside
-from relaxvm.frontend.onnx.order import graphs_of
-from relaxvm.frontend.onnx.tensors import TensorReader
 from relaxvm.frontend.onnx.wire import without_weights
 from relaxvm.frontend.registry import USER_OPERATORS
 
@@ -28,9 +22,21 @@ def fingerprint(source: Any) -> str | None:
     graph = without_weights(memoryview(contents))
     if any(name.rpartition(".")[2].encode() in graph for name in USER_OPERATORS):
         return None
-    # Every external tensor has that key, and parsing takes longer than looking.
-    external = _external_data(source) if b"location" in graph else []
-    return hash_buffers([onnx.__version__.encode(), contents, *external])
+    buffers = [_onnx_version(), contents]
+    if b"location" in graph:  # every external tensor has that key
+        from relaxvm.frontend.onnx.model_file import external_data
+
+        buffers += external_data(source)
+    return hash_buffers(buffers)
+
+
+def graph_fingerprint(source: Any) -> str:
+    """The same, but of the model without its weights."""
+    return hash_buffers([_onnx_version(), without_weights(memoryview(_contents(source)))])
+
+
+def _onnx_version() -> bytes:
+    return repr([item.version for item in metadata.distributions(name="onnx")]).encode()
 
 
 def _contents(source: Any) -> Any:
@@ -38,22 +44,10 @@ def _contents(source: Any) -> Any:
         return files.mapped(source).data
     if isinstance(source, bytes):
         return source
+    from relaxvm.frontend.onnx.model_file import read_model
+
     model, _ = read_model(source)
     try:
         return model.SerializeToString(deterministic=True)
     except Exception as error:  # each of protobuf's implementations has its own
         raise Error(f"cannot cache the model ({error}); save it with external data, and give its path") from None
-
-
-def _external_data(source: Any) -> list[np.ndarray]:
-    model, path = read_model(source, needs_weights=False)
-    reader = TensorReader(path)
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    graphs = [model.graph, *(graph for node in all_nodes(nodes) for graph in graphs_of(node))]
-    sparse = [item for graph in graphs for item in graph.sparse_initializer]
-    sparse += [attribute.sparse_tensor for node in all_nodes(nodes) for attribute in node.attribute]
-    defaults = (attribute.t for function in model.functions for attribute in function.attribute_proto)
-    parts = (part for item in sparse for part in (item.values, item.indices))
-    for tensor in filter(uses_external_data, [*model.graph.initializer, *tensors_inside(nodes), *defaults, *parts]):
-        reader.open_data(tensor)
-    return reader.data_files()

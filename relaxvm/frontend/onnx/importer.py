@@ -14,8 +14,9 @@ from onnx import AttributeProto
 
 from relaxvm import plugins
 from relaxvm.errors import Error, Source
+from relaxvm.frontend import lowerings  # noqa: F401 (registers converters)
 from relaxvm.frontend.decisions import Undecided, current_facts
-from relaxvm.frontend.onnx import joins
+from relaxvm.frontend.onnx import joins, microsoft, ml, operators  # noqa: F401 (the last three register converters)
 from relaxvm.frontend.onnx.definitions import (
     OLDEST_OPSET,
     Definition,

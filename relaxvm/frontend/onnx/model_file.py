@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import uses_external_data
 
 from relaxvm import file_kinds, files, limits
 from relaxvm.errors import Error
@@ -177,3 +179,18 @@ def tensors_inside(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.TensorProto
     for node in all_nodes(nodes):
         yield from (tensor for graph in graphs_of(node) for tensor in graph.initializer)
         yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))
+
+
+def external_data(source: Any) -> list[np.ndarray]:
+    """The bytes of each file that its tensors are kept in."""
+    model, path = read_model(source, needs_weights=False)
+    reader = TensorReader(path)
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    graphs = [model.graph, *(graph for node in all_nodes(nodes) for graph in graphs_of(node))]
+    sparse = [item for graph in graphs for item in graph.sparse_initializer]
+    sparse += [attribute.sparse_tensor for node in all_nodes(nodes) for attribute in node.attribute]
+    defaults = (attribute.t for function in model.functions for attribute in function.attribute_proto)
+    parts = (part for item in sparse for part in (item.values, item.indices))
+    for tensor in filter(uses_external_data, [*model.graph.initializer, *tensors_inside(nodes), *defaults, *parts]):
+        reader.open_data(tensor)
+    return reader.data_files()

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from onnx import GraphProto, ModelProto, TensorProto
-
 _VARINT, _LENGTH_DELIMITED = 0, 2  # wire types
+_GRAPH, _INITIALIZER, _FLOAT_DATA, _RAW_DATA = 7, 5, 4, 9  # field numbers in onnx.proto
 _WORTH_OPENING = 1024  # bytes
 
 # By field number: None for a field to drop, or else the same for the message inside it.
-_DATA = dict.fromkeys([TensorProto.RAW_DATA_FIELD_NUMBER, TensorProto.FLOAT_DATA_FIELD_NUMBER])
-_WEIGHTS = {ModelProto.GRAPH_FIELD_NUMBER: {GraphProto.INITIALIZER_FIELD_NUMBER: _DATA}}
+_WEIGHTS = {_GRAPH: {_INITIALIZER: {_FLOAT_DATA: None, _RAW_DATA: None}}}
 
 
 def without_weights(message: memoryview, fields: Mapping[int, Any] = _WEIGHTS) -> bytes:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from relaxvm import file_kinds, files
@@ -52,12 +53,13 @@ def as_program(model: Any) -> TorchProgram | None:
 
 
 def require_pytorch() -> Any:
-    try:
-        import onnxscript  # noqa: F401
-        import torch
-    except ImportError as error:
-        extra = "relaxvm's extra pytorch (`pip install '.[pytorch]'`)"
-        raise Error(f"cannot import {error.name}, which PyTorch's programs need; install {extra}") from None
+    """onnxscript is only looked for, since it is slow to import and a start from the cache does without it."""
+    for name in ("onnxscript", "torch"):
+        if find_spec(name) is None:
+            extra = "relaxvm's extra pytorch (`pip install '.[pytorch]'`)"
+            raise Error(f"cannot import {name}, which PyTorch's programs need; install {extra}")
+    import torch
+
     return torch
 
 

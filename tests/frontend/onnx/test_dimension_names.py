@@ -5,7 +5,7 @@ import pytest
 
 import relaxvm
 from relaxvm import Error
-from relaxvm.frontend.onnx import import_model
+from relaxvm.frontend.onnx.importer import import_model
 from relaxvm.frontend.registry import OPERATORS
 from tests.support import assert_close, both_devices, checked, normal, onnx_model, onnx_runtime, run, saved_and_loaded
 
