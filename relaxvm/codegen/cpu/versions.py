@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -113,8 +114,9 @@ def _usual_sizes(workload: Workload) -> dict[Symbol, Dim]:
     for part, whole in workload.conditions("at_most"):  # as of GatherElements, whose positions usually cover the data
         if isinstance(whole, Symbol) and isinstance(part, int) and workload.anchor is None and workload.has_lookups:
             guesses.setdefault(whole, part)
+    units: dict[Symbol, int] = {}
     for sizes in workload.conditions("equal"):  # as in space-to-depth, whose blocks must divide the image
         for dividend, divisor in (atom.args for size in sizes for atom in divisions_in(size)):
             if isinstance(dividend, Symbol) and isinstance(divisor, int):
-                guesses.setdefault(dividend, dividend // divisor * divisor)
-    return guesses
+                units[dividend] = math.lcm(units.get(dividend, 1), divisor)
+    return {symbol: symbol // unit * unit for symbol, unit in units.items()} | guesses

@@ -101,6 +101,10 @@ def emit_gemm(k: CpuBuilder, workload: Workload, gemm: Gemm, grid: Shape, block_
             PanelGemm(k, workload, gemm, block, first + slot, amx, start).emit(part, parts)
 
 
+def is_light(epilogue: Expr) -> bool:
+    return len([*scalar.walk(epilogue)]) <= _SHORT_EPILOGUE and not is_long_latency(epilogue)
+
+
 def _pack(k: CpuBuilder, gemm: Gemm, block: Block, panel: Dim, start: Load) -> None:
     right, run, dot = block.right, gemm.run, gemm.dot
     assert right is not None
@@ -171,10 +175,10 @@ class PanelGemm:
         self.stores_stream = dims.maximum(gemm.takes_whole_rows, dims.is_less(gemm.columns, _SHORT_ROW + 1))
         # Finishing straight from the registers repeats the epilogue's code, which only a short product repays.
         self.sample = block.finish(0, 0, scalar.identity(Opcode.ADD, self.dtype)).value
-        is_light = len([*scalar.walk(self.sample)]) <= _SHORT_EPILOGUE and not is_long_latency(self.sample)
         is_short = dims.upper(depth) <= _SHORT_DEPTH or (not isinstance(depth, int) and not self.sample.children())
         is_whole_panel = dims.is_less(self.tile.width - 1, self.columns)
-        self.finishes_in_registers = is_whole_panel if is_short and is_light and not self.spills_block else 0
+        can_finish = is_short and is_light(self.sample) and not self.spills_block
+        self.finishes_in_registers = is_whole_panel if can_finish else 0
 
     def emit(self, part: Dim = 0, parts: Dim = 1) -> None:
         """Does one of `parts` equal shares of the block's tiles."""

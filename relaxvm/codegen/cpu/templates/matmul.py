@@ -10,7 +10,7 @@ from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
 from relaxvm.codegen.cpu.lines.line import combined
 from relaxvm.codegen.cpu.planes import fill_plane
-from relaxvm.codegen.cpu.templates import tiling
+from relaxvm.codegen.cpu.templates import small_matmul, tiling
 from relaxvm.codegen.cpu.templates.gemm import Block, Gemm, emit_gemm
 from relaxvm.codegen.cpu.templates.microkernel import TILES_WORTH_WIDENING
 from relaxvm.codegen.cpu.templates.operands import dot_for, gemm_format, is_contiguous, without_spare_registers
@@ -67,6 +67,7 @@ def matmul(k: CpuBuilder, workload: Workload) -> None:
             )
             for number, item in enumerate(others)
         ]
+        versions[:0] = small_matmul.versions(workload, k.cpu)
         if _can_take_dots(node):
             versions.insert(0, (_against_dots(node), lambda k: dots(k, workload)))
     if (panels := workload.panels(node.inputs[1])) and panels.buffer.dtype in dtypes.HALVES:

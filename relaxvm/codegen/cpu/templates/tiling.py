@@ -33,7 +33,7 @@ class Tile(NamedTuple):
         return Tile(min(self.rows * self.vectors // count, _MAX_TILE_ROWS), count, self.lanes)
 
 
-def _fits(cpu: Cpu, tile: Tile) -> bool:
+def fits(cpu: Cpu, tile: Tile) -> bool:
     """Beside the accumulators: a row of the panel, a broadcast element, and a product where there is no FMA."""
     return (tile.rows + 1) * tile.vectors + (1 if cpu.has_fma else 2) <= cpu.registers
 
@@ -52,7 +52,7 @@ def choose_tile(
         Tile(height, vectors, lanes)
         for vectors in range(1, 7)
         for height in range(_MAX_TILE_ROWS, 0, -1)
-        if _fits(cpu, Tile(height, vectors, lanes)) and width in (None, vectors * lanes)
+        if fits(cpu, Tile(height, vectors, lanes)) and width in (None, vectors * lanes)
     ]
 
     def cycles(tile: Tile) -> float:
@@ -77,7 +77,7 @@ def may_be_gemv(rows: Dim) -> bool:
 def other_widths(cpu: Cpu, tile: Tile) -> list[Tile]:
     """Narrower ones, and one that is a vector wider."""
     counts = [*range(1, min(tile.vectors, 4)), tile.vectors + 1]
-    return [other for other in map(tile.with_vectors, counts) if other.rows and _fits(cpu, other)]
+    return [other for other in map(tile.with_vectors, counts) if other.rows and fits(cpu, other)]
 
 
 def narrowed_for_threads(cpu: Cpu, tile: Tile, batch: int, columns: Dim) -> Tile:
