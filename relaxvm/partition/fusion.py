@@ -73,12 +73,16 @@ def _is_likely_all_of(own: Dim, full: Dim) -> bool:
     return not isinstance(own, int) and dims.symbols_of([full]) <= dims.symbols_of([own])
 
 
+def _takes_whole_rows(node: Node) -> bool:
+    return node.op.packs_operands or node.op in (*ops.ALONG_AN_AXIS, ops.CHANNELS_FIRST[ops.POOL])
+
+
 def _needs_division(reshape: Node, readers: Sequence[Node]) -> bool:
     """Whether it merges a last axis into one that no loop can split, as a reader shifts or sums it."""
     old, new = reshape.inputs[0].shape[-1:], reshape.output.shape[-1:]
     if not old or not new or old == new or not dims.at_most(old[0], new[0]):
         return False
-    if reshape.inputs[0].producer(ops.BROADCAST) and any(node.op.packs_operands for node in readers):
+    if reshape.inputs[0].producer(ops.BROADCAST) and any(map(_takes_whole_rows, readers)):
         return not isinstance(old[0], int) or (old[0] != 1 and old[0] % LANES != 0)
     return not isinstance(old[0], int) and any(
         node.attrs["pads"][-1] != (0, 0) if node.op is ops.PAD else node.attrs["axis"] == node.output.rank - 1
@@ -93,6 +97,12 @@ def _cuts_broadcast_rows(reshape: Node, source: Node) -> bool:
     if not old or not new or isinstance(old[0], int) or old[0] % new[0] == 0 or new[0] % old[0] == 0:
         return False
     return any(value.shape[-1:] == (1,) and value.tensor.size != 1 for value in source.inputs)
+
+
+def _is_hard_to_gather_from(node: Node) -> bool:
+    """Each side of a join takes a mask that comes from data, and a tiled dynamic axis a division for each element."""
+    is_tiled = node.op is ops.RESHAPE and node.inputs[0].producer(ops.BROADCAST) is not None
+    return node.op in (ops.CONCAT, ops.PAD) or (is_tiled and bool(node.output.tensor.symbols))
 
 
 def _can_store_through(anchor: Node, transpose: Node) -> bool:
@@ -186,8 +196,8 @@ class _Fusion:
                 return None
         if node.op is ops.GATHER_ELEMENTS and (access.rereads or access.reads):
             return None  # each element is a gather, which is best done once and in the order of its positions
-        if node.op in (ops.CONCAT, ops.PAD) and any(user and user.op is ops.GATHER_ELEMENTS for user in users):
-            return None  # each side would be gathered under a mask that comes from data
+        if any(user and user.op is ops.GATHER_ELEMENTS for user in users) and _is_hard_to_gather_from(node):
+            return None
         if node.op is ops.PAD and node.attrs["mode"] != "constant" and _works_along_lines(access.members):
             return None  # only a kernel of its own cuts the rows at their borders
         is_costly = (access.rereads and node.op.kind is Kind.ELEMENTWISE) or (

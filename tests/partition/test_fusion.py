@@ -72,6 +72,24 @@ def test_a_product_does_not_divide_to_read_a_tiled_dynamic_axis():
     assert_close(run(executable, x), onnx_runtime(model, x), atol=1e-4)
 
 
+@pytest.mark.parametrize("reader", ["MaxPool<kernel_shape=[9]>(t)", "Softmax(t)", "GatherElements<axis=1>(t, at)"])
+def test_nor_does_another_reader_of_whole_rows(reader):
+    text = f"(float[2, 3, n] x) => (y) {{ t = Tile(x, thrice)  y = {reader} }}"
+    model, x = onnx_model(text, thrice=np.int64([1, 1, 3]), at=np.ones((2, 1, 150), int)), normal(2, 3, 50)
+    executable = relaxvm.compile(model)
+    assert kernel_names(executable)[0] == "broadcast"
+    assert_close(run(executable, x), onnx_runtime(model, x))
+
+
+@pytest.mark.parametrize(("channels", "is_transposed"), [(3, False), (32, True)])
+def test_a_crop_from_a_photo_of_unknown_size_reads_it_in_place(channels, is_transposed):
+    text = f"(float[1, {channels}, h, w] x) => (y) {{ y = GridSample(x, grid) }}"
+    model, x = onnx_model(text, grid=normal(1, 24, 24, 2) / 3), normal(1, channels, 30, 40)
+    executable = relaxvm.compile(model)
+    assert ("transpose" in kernel_names(executable)) == is_transposed
+    assert_close(run(executable, x), onnx_runtime(model, x), atol=1e-4)
+
+
 def test_halves_of_a_dynamic_axis_fuse_though_they_may_broadcast():
     def body(x):
         half = (x.shape[0] + 1) // 2

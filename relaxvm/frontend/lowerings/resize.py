@@ -92,7 +92,7 @@ def _outputs(count: Dim) -> Value:
 
 def _nearest(axis: int, size: Dim, positions: Value) -> ops.Filter[Value]:
     """The positions are whole, though floats."""
-    return ops.Filter(axis, ops.cast(ops.cast(ops.clip(positions, 0, real(size - 1)), "int32"), "int64"))
+    return ops.Filter(axis, ops.cast(ops.clip(positions, 0, real(size - 1)), "int32"))
 
 
 def _linear(axis: int, positions: Value, dtype: str) -> ops.Filter[Value]:

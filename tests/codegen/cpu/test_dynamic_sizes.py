@@ -13,12 +13,15 @@ from tests.support import assert_close, normal, onnx_model, onnx_session
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 70]
 IMAGES = [(2, 4, height, width) for height, width in zip(itertools.cycle([5, 2, 37]), WIDTHS)]
 SHALLOW = [(3, 300, 4), (2, 256, 32), (2, 259, 33), (1, 255, 1), (5, 20, 2), (2, 43, 7)]
+SMALL = [(5, side, depth) for side, depth in zip([*WIDTHS, 49, 128, 129], itertools.cycle([3, 17, 1, 64]))]
+SMALL += [(4, 20, 65), (3, 20, 5), (700, 7, 2), (4, 9, 0)]
 CONSTANTS = {
     "pads": np.int64([0, 0, 1, 1, 0, 0, 1, 1]),
     "wide_pads": np.int64([0, 0, 0, 3, 0, 0, 1, 2]),
     "third": np.int64([2]),
     "axis": np.int64(2),
     "two": np.int64([2]),
+    "scales": np.float32([1, 1, 1.5]),
     "w": normal(4, 270),
     "positions": np.arange(24).reshape(2, 4, 3) % 5,
 }
@@ -34,6 +37,13 @@ CASES = {
     "top": ("y, at = TopK<axis=1>(x, two)", [(2, 3, 1), (3, 4, 300), (2, 130, 9), (1, 257, 1), (2, 1100, 2)]),
     "gather": ("y = GatherElements<axis=1>(x, positions)", [(2, 5, 3), (2, 6, 4), (3, 5, 3)]),
     "shallow product": ("t = Transpose<perm=[0, 2, 1]>(x)  n = Neg(t)  y = MatMul(x, n)", SHALLOW),
+    "small products": ("t = Transpose<perm=[0, 2, 1]>(x)  p = MatMul(x, t)  y = Relu(p)", SMALL),
+    "small oblong products": ("t = Transpose<perm=[0, 2, 1]>(x)  p = MatMul(x, t)  y = MatMul(p, x)", SMALL),
+    "rows of signals": ('y = Resize<mode="linear">(x, , scales)', [(1, 1, 9), (8, 1, 30), (3, 7, 4), (2, 20, 50)]),
+    "blocks of blocks": (
+        "s = SpaceToDepth<blocksize=2>(x)  y = SpaceToDepth<blocksize=2>(s)",
+        [(1, 2, 4, 4), (2, 1, 12, 72)],
+    ),
     "one row": ("row = ReduceMean<axes=[0]>(x)  t = Transpose(x)  y = MatMul(row, t)", [(70, 9), (5, 80), (56, 3)]),
     "shallow weights": ("p = MatMul(x, w)  y = Relu(p)", [(3, 100, 4), (1, 255, 4), (1, 1, 4)]),
 }

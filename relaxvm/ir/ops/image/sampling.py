@@ -115,8 +115,10 @@ def _sample_taps(node: Node) -> int:
 
 
 def _reads_few_pixels(node: Node, taps: Dim) -> bool:
-    """Dynamic sizes count as small, since the images that are sampled are mostly feature maps."""
-    return dims.estimate(node.output.tensor.size * taps, 16) < dims.estimate(node.inputs[0].tensor.size, 16)
+    """Dynamic sizes count as large in a photo, which has a few channels, and as small in a feature map."""
+    image = node.inputs[0].tensor
+    side = 1024 if dims.upper(image.shape[-1]) <= 4 else 16
+    return dims.estimate(node.output.tensor.size * taps, side) < dims.estimate(image.size, side)
 
 
 # After the image come the points' positions along each of its axes, in pixels, as [batch, points].

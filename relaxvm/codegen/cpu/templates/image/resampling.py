@@ -85,23 +85,23 @@ class _Resampling:
 
     def by_permutes(self) -> None:
         """Short pixels. A vector of outputs picks its lanes from a few adjacent vectors, for several rows at once."""
-        k, outer = self.k, self.shape[: self.axis] or (1,)
-        long_axes = [axis for axis, size in enumerate(outer) if size != 1]
-        row_axis = self.vertical.axis if self.vertical else max(long_axes, default=0)
-        rows = outer[row_axis]
-        may_be_batch = row_axis == 0 and not self.vertical and not isinstance(rows, int)  # and so probably 1
+        k, outer = self.k, self.shape[: self.axis]
+        grid, row_axis = (outer, self.vertical.axis) if self.vertical else ((dims.product(outer),), 0)
+        rows = grid[row_axis]
+        may_be_batch = not self.vertical and not isinstance(rows, int) and rows == outer[0]  # and so probably 1
         together = 1 if may_be_batch else int(max(min(dims.upper(rows), INTERLEAVE), 1))
         pitch = dims.round_up(self.x.shape[self.axis] * self.run, self.lanes) + self.lanes  # room to read past the end
         is_blended = self.vertical is not None and self.vertical.weights is not None
         is_staged = is_blended or not k.cpu.has_masked_loads(self.x.dtype)
         lines, picks = k.scratch("lines", self.dtype, together * pitch * is_staged), _Picks(self)
-        with k.parallel(replaced(outer, row_axis, dims.ceildiv(rows, _ROWS_PER_ITEM)), self.cycles) as item:
+        with k.parallel(replaced(grid, row_axis, dims.ceildiv(rows, _ROWS_PER_ITEM)), self.cycles) as item:
             top = item[row_axis] * _ROWS_PER_ITEM
             for group in k.range("group", dims.ceildiv(dims.minimum(_ROWS_PER_ITEM, rows - top), together)):
 
                 def row_of(line: Dim, first: Dim = top + group * together) -> Shape:
                     """Past the end, the last row is done again."""
-                    return replaced(item, row_axis, k.let("y", dims.clamp(rows - 1, 0, first + line)))[: self.axis]
+                    row = k.let("y", dims.clamp(rows - 1, 0, first + line))
+                    return replaced(item, row_axis, row) if self.vertical else dims.unflatten(row, outer)
 
                 for line in k.range("line", together * is_staged):
                     self._blend_rows(row_of(line), lines, line * pitch)
