@@ -13,6 +13,7 @@ from tests.doubles.memory import fenced_bytes
 from tests.support import ON_A_GPU
 
 os.environ["RELAXVM_VERIFY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # in the workers; its idle threads would spin on each other's cores
 # Ray reads some settings as it is imported, which may be while the tests are collected.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which on any system means loopback only
@@ -37,6 +38,12 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     shortcuts.collect_garbage_rarely()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    is_marked = any(mark.name in ("optimized", "slow", "exported") for mark in item.iter_markers())
+    shortcuts.takes_quick_backend = not (is_marked or os.environ.get("RELAXVM_TEST_OPTIMIZED"))
 
 
 @pytest.fixture(scope="session", autouse=True)

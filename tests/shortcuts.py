@@ -1,5 +1,6 @@
 """What makes a run of the tests shorter. Nothing here outlives the run."""
 
+import functools
 import gc
 import hashlib
 import sys
@@ -13,6 +14,10 @@ from relaxvm.codegen.tir.printer import format_kernel
 
 _OBJECT_CODE = Compiler.object_code
 _BITCODE = {}
+_QUICK_COMPILER_FOR = functools.cache(functools.partial(Compiler, optimization=0))
+
+# At -O0, LLVM's backend takes the same IR in a fifth of the time. Dumps of assembly are always optimized.
+takes_quick_backend = False
 
 
 def collect_garbage_rarely():
@@ -27,7 +32,8 @@ def reuse_object_code(monkeypatch, folder):
 
     def reusing(compiler, module):
         cpu = compiler.cpu
-        machine = cpu.llvm_cpu, cpu.extensions, cpu.emulates_extensions
+        compiler = _QUICK_COMPILER_FOR(cpu) if takes_quick_backend else compiler
+        machine = cpu.llvm_cpu, cpu.extensions, cpu.emulates_extensions, compiler.optimization
         path = folder / hashlib.sha256(repr(machine).encode() + module.as_bitcode()).hexdigest()
         if not path.exists():
             with files.replacing(path) as file:

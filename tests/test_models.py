@@ -18,6 +18,8 @@ from tests.support import (
     saved_and_loaded,
 )
 
+pytestmark = pytest.mark.optimized
+
 
 def downloaded(fetch):
     try:

@@ -316,6 +316,7 @@ def test_matmul_with_few_columns(seed):
     assert [note.template for note in kernels.values()] == ["dots"]
 
 
+@pytest.mark.optimized
 @seeds(24)
 def test_attention(seed, target):
     draw = random.Random(seed)

@@ -17,6 +17,7 @@ SEEDS = range(*map(int, os.environ.get("RELAXVM_TEST_SEEDS", "0:30").split(":"))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.optimized
 def test_random_graph(seed):
     graph = RandomGraph(seed)
     model = graph.model()
@@ -42,6 +43,7 @@ def test_random_graph_on_a_gpu(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.optimized
 def test_random_network(seed):
     network = RandomNetwork(seed)
     model, x = network.model(), normal(2, *network.shapes["x"])

@@ -11,7 +11,7 @@ from relaxvm.tools.explain import roofline
 from relaxvm.vm.profiling.metrics import Duration, Percent, is_builtin
 from tests.support import module_of, normal, onnx_model
 
-pytestmark = pytest.mark.usefixtures("more_reuse")
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("more_reuse")]
 
 
 @pytest.fixture(autouse=True)

@@ -17,13 +17,15 @@ from relaxvm.codegen.cpu.templates import microkernel
 from relaxvm.tools.diff import levels
 from relaxvm.vm.profiling.metrics import Count, Duration, join_names, split_names
 from tests import requirements, support
-from tests.support import in_a_new_process, module_of, normal, onnx_model
+from tests.support import module_of, normal, onnx_model
+
+pytestmark = pytest.mark.optimized
 
 REPORTS = Path(__file__).with_name("reports")
 
 
 def command(*arguments):
-    return in_a_new_process("-m", "relaxvm", "diff", *arguments)
+    return support.command("diff", *arguments)
 
 
 def test_tvms_mobilenet_regression():

@@ -8,7 +8,7 @@ from relaxvm.vm.profiling.metrics import Duration
 from tests import requirements
 from tests.support import assert_close, both_devices, kernel_names, module_of, normal, onnx_model, run
 
-pytestmark = pytest.mark.usefixtures("more_reuse")
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("more_reuse")]
 
 ROOF = roofline.Roofline(gflops=100, gigabytes_per_second=10)
 

@@ -35,7 +35,7 @@ from tests.support import (
     run,
 )
 
-pytestmark = pytest.mark.usefixtures("more_reuse")
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("more_reuse")]
 
 RELEASED = Path(__file__).parents[1] / "vm" / "released"
 TEXT = "(float[n, 24] x) => (y) { a = MatMul(x, w)  b = Relu(a)  c = MatMul(b, w)  d = Relu(c)  y = MatMul(d, v) }"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
@@ -44,14 +45,20 @@ def _link(objects: Iterable[bytes], symbols: Iterable[str]) -> tuple[Any, Any]:
     for symbol in symbols:
         builder.export_symbol(symbol)
     with LLVM_LOCK:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
         # JITLink, since RuntimeDyld maps code and constants separately, and aborts if they land over 2 GB apart.
-        linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        linker = llvm.create_lljit_compiler(_generic_machine(), use_jit_link=True, suppress_errors=True)
         try:
             return builder.link(linker, "relaxvm"), linker
         except RuntimeError as error:
             raise Error(f"cannot link the executable's code: {error}") from None
+
+
+@functools.cache
+def _generic_machine() -> Any:
+    """A linker generates no code, and setting up the host's own CPU for each takes longer than linking does."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(reloc="pic", codemodel="small")
 
 
 def _unlink(tracker: Any, linker: Any) -> None:

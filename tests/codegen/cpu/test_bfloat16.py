@@ -89,6 +89,7 @@ def test_matmul(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.optimized
 def test_attention(seed):
     draw = random.Random(seed)
     queries, keys, depth, features = draw.choice([1, 20]), [1, 37, 64][seed % 3], *draw.choices([8, 24, 64], k=2)

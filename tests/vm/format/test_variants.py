@@ -10,7 +10,7 @@ import relaxvm
 from relaxvm import Error
 from relaxvm.codegen.target import parse_target
 from relaxvm.vm import platform
-from tests.support import RUNNABLE_TARGETS, assert_close, in_a_new_process, normal, onnx_model, run
+from tests.support import RUNNABLE_TARGETS, assert_close, command, normal, onnx_model, run
 
 TABLE, W = normal(4096, 48), normal(48, 48)
 MODEL = onnx_model("(int64[n] at) => (y) { rows = Gather(table, at)  y = MatMul(rows, w) }", table=TABLE, w=W)
@@ -73,7 +73,7 @@ def test_a_gpu_cannot_be_a_variant():
 def test_the_command_takes_several_targets(tmp_path):
     (model := tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
     targets = "--target", AVX2, "--target", ARM
-    in_a_new_process("-m", "relaxvm", "compile", model, "-o", tmp_path / "a.rvm", *targets, "--dump", tmp_path)
-    described = json.loads(in_a_new_process("-m", "relaxvm", "inspect", tmp_path / "a.rvm", "--json").stdout)
+    command("compile", model, "-o", tmp_path / "a.rvm", *targets, "--dump", tmp_path)
+    described = json.loads(command("inspect", tmp_path / "a.rvm", "--json").stdout)
     assert [item["triple"].split("-")[0] for item in described["variants"]] == ["x86_64", "aarch64"]
     assert "fmla" in "".join(path.read_text() for path in tmp_path.glob("variant-2/kernels/*.s"))

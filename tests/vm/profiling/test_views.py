@@ -15,7 +15,7 @@ from relaxvm import Report, VirtualMachine
 from relaxvm.vm.profiling.metrics import Duration, split_names
 from tests import requirements
 from tests.networks import mobilenet_block
-from tests.support import in_a_new_process, normal, onnx_model
+from tests.support import command, normal, onnx_model
 from tests.vm.profiling.samples import HOSTILE, SCRIPT, TVM, hostile_model
 
 
@@ -96,7 +96,7 @@ def column(page, number):
 
 def test_the_profile_page(open_page, tmp_path):
     onnx.save(mobilenet_block(), tmp_path / "model.onnx")
-    page = open_page(in_a_new_process("-m", "relaxvm", "profile", tmp_path / "model.onnx", "--format", "html").stdout)
+    page = open_page(command("profile", tmp_path / "model.onnx", "--format", "html").stdout)
     assert (page.locator("#timeline rect").count(), page.locator("#roofline circle").count()) == (5, 3)
 
     durations = [float(text.replace(",", "")) for text in column(page, 2)]

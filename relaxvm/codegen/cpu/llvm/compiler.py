@@ -27,10 +27,10 @@ _setup_lock = threading.Lock()
 
 
 class Compiler:
-    """Any number of threads may use it at once."""
+    """Any number of threads may use it at once. `optimization` is the level of LLVM's backend."""
 
-    def __init__(self, cpu: Cpu) -> None:
-        self.cpu = cpu
+    def __init__(self, cpu: Cpu, optimization: int = 2) -> None:
+        self.cpu, self.optimization = cpu, optimization
         self._idle_machines: list[Any] = []
         with self._machine() as machine:
             self._data_layout = str(machine.target_data)
@@ -41,7 +41,7 @@ class Compiler:
         try:
             machine = self._idle_machines.pop()
         except IndexError:
-            machine = _new_machine(self.cpu)
+            machine = _new_machine(self.cpu, self.optimization)
         yield machine
         self._idle_machines.append(machine)
 
@@ -72,7 +72,7 @@ class Compiler:
 compiler_for = cache(Compiler)
 
 
-def _new_machine(cpu: Cpu) -> Any:
+def _new_machine(cpu: Cpu, optimization: int) -> Any:
     with _setup_lock:
         _register_targets()
     try:
@@ -81,7 +81,9 @@ def _new_machine(cpu: Cpu) -> Any:
         raise Error(f"LLVM cannot compile for '{cpu.triple}': {error}") from None
     extensions = () if cpu.emulates_extensions else cpu.extensions
     features = ",".join(f"+{name}" for item in extensions for name in (*item.features, *item.tuning_flags))
-    return target.create_target_machine(cpu=cpu.llvm_cpu, features=features, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(
+        cpu=cpu.llvm_cpu, features=features, opt=optimization, reloc="pic", codemodel="small"
+    )
 
 
 @cache
