@@ -14,7 +14,7 @@ WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 70]
 IMAGES = [(2, 4, height, width) for height, width in zip(itertools.cycle([5, 2, 37]), WIDTHS)]
 SHALLOW = [(3, 300, 4), (2, 256, 32), (2, 259, 33), (1, 255, 1), (5, 20, 2), (2, 43, 7)]
 SMALL = [(5, side, depth) for side, depth in zip([*WIDTHS, 49, 128, 129], itertools.cycle([3, 17, 1, 64]))]
-SMALL += [(4, 20, 65), (3, 20, 5), (700, 7, 2), (4, 9, 0)]
+SMALL += [(4, 20, 65), (3, 20, 5), (700, 7, 2), (4, 9, 0), (4, 0, 3)]
 CONSTANTS = {
     "pads": np.int64([0, 0, 1, 1, 0, 0, 1, 1]),
     "wide_pads": np.int64([0, 0, 0, 3, 0, 0, 1, 2]),
