@@ -65,7 +65,6 @@ _LOWERING: list[Pass] = [
     ("separate_results", separate_results),
     ("copy_updated", copy_updated_tensors),
     ("provenance", provenance.spread_forward),
-    ("fuse", fuse),
 ]
 _SELECT = "select_templates"
 _FALLBACK = "onnxruntime"  # it has no patterns, and takes its nodes from the importer
@@ -167,6 +166,7 @@ class Recipe:
             ("pack_weights", partial(pack_weights, choose_format=target.weight_format)),
             *target.passes_before_fusion(as_released),
             *_LOWERING,
+            ("fuse", partial(fuse, as_released=as_released)),
             *(target.passes_after_fusion(as_released) if chains else []),
             ("in_place", remove_needless_copies),
         ]
@@ -180,7 +180,7 @@ class Recipe:
 
     def minimal_passes(self) -> list[Pass]:
         """They leave the weights unpacked, which Winograd's algorithm cannot work with."""
-        return [(_SELECT, partial(self.target.select_templates, avoid=("winograd",))), *_LOWERING]
+        return [(_SELECT, partial(self.target.select_templates, avoid=("winograd",))), *_LOWERING, ("fuse", fuse)]
 
     def build(self, module: Module, **options: Any) -> Executable:
         choices = {name: getattr(self, name) for name in ("winograd", "half", "backends", "int8_activations")}

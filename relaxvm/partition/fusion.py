@@ -32,14 +32,15 @@ class _Access:
     rereads: bool = False  # elements are read many times, so only injective nodes are free here
     can_transpose: bool = True  # the kernel reads through a transpose of the last axis at full speed
     is_last: bool = False  # nothing before this node may join
-    reads: Reads | None = None  # known only within a product's operand
+    reads: tuple[Reads, ...] = ()  # known only within a product's operands
 
 
-def fuse(region: Region) -> None:
+def fuse(region: Region, as_released: bool = False) -> None:
+    """`as_released` leaves out the cost model, for the kernels that released tuning records are for."""
     for node in region.nodes:
         for inner in node.regions:
-            fuse(inner)
-    _Fusion(region).run()
+            fuse(inner, as_released)
+    _Fusion(region, as_released).run()
 
 
 def _is_inlinable(node: Node) -> bool:
@@ -91,10 +92,10 @@ def _needs_division(reshape: Node, readers: Sequence[Node]) -> bool:
     )
 
 
-def _cuts_broadcast_rows(reshape: Node, source: Node) -> bool:
+def _cuts_broadcast_rows(reshape: Node) -> bool:
     """Whether rows that share an operand's element are cut where the sizes do not show, so each index is divided."""
-    old, new = reshape.inputs[0].shape[-1:], reshape.output.shape[-1:]
-    if not old or not new or isinstance(old[0], int) or old[0] % new[0] == 0 or new[0] % old[0] == 0:
+    old, new, source = reshape.inputs[0].shape[-1:], reshape.output.shape[-1:], reshape.inputs[0].node
+    if not (source and old and new) or isinstance(old[0], int) or old[0] % new[0] == 0 or new[0] % old[0] == 0:
         return False
     return any(value.shape[-1:] == (1,) and value.tensor.size != 1 for value in source.inputs)
 
@@ -117,8 +118,8 @@ def _can_store_through(anchor: Node, transpose: Node) -> bool:
 
 
 class _Fusion:
-    def __init__(self, region: Region) -> None:
-        self.region = region
+    def __init__(self, region: Region, as_released: bool) -> None:
+        self.region, self.as_released = region, as_released
         self.positions = {node: position for position, node in enumerate(region.nodes)}
         self.users = region.users()
         self.access: dict[Node, _Access] = {}
@@ -174,15 +175,16 @@ class _Fusion:
 
     def _access_to_join(self, node: Node) -> _Access | None:
         users = self.users[node.output]
-        accesses = [self._access_through(user, node.output) if user in self.access else None for user in users]
-        access = accesses[0] if accesses else None
-        if access is None or any(other is None or other.members is not access.members for other in accesses):
+        accesses = [*filter(None, (self._access_through(user, node.output) for user in users if user in self.access))]
+        if not users or len(accesses) < len(users) or any(item.members is not accesses[0].members for item in accesses):
             return None
+        access = accesses[0]
         if any(other is not access for other in accesses):
             # One kernel reads it in several ways, which is free only if it just moves elements.
             if not node.op.is_strided_view:
                 return None
-            access = _Access(access.members, True, all(other and other.can_transpose for other in accesses))
+            reads = tuple(each for other in dict.fromkeys(accesses) for each in other.reads)
+            access = _Access(access.members, True, all(other.can_transpose for other in accesses), reads=reads)
         if node.op is ops.UNPACK:
             return access  # whatever the group's size: templates read the panels themselves
         if node.op is ops.RESHAPE:
@@ -192,19 +194,24 @@ class _Fusion:
                 return None
             if source is None or not _is_inlinable(source):
                 return None
-            if not access.reads and (_needs_division(node, access.members) or _cuts_broadcast_rows(node, source)):
-                return None
-        if node.op is ops.GATHER_ELEMENTS and (access.rereads or access.reads):
-            return None  # each element is a gather, which is best done once and in the order of its positions
-        if any(user and user.op is ops.GATHER_ELEMENTS for user in users) and _is_hard_to_gather_from(node):
+        if not self.as_released and self._is_faster_alone(node, access):
             return None
-        if node.op is ops.PAD and node.attrs["mode"] != "constant" and _works_along_lines(access.members):
-            return None  # only a kernel of its own cuts the rows at their borders
         is_costly = (access.rereads and node.op.kind is Kind.ELEMENTWISE) or (
             ops.moves_last_axis(node) and not access.can_transpose
         )
-        is_full = len(access.members) >= MAX_GROUP_SIZE
-        return None if is_costly or is_full or (access.reads and access.reads.become_gathers(node)) else access
+        return None if is_costly or len(access.members) >= MAX_GROUP_SIZE else access
+
+    def _is_faster_alone(self, node: Node, access: _Access) -> bool:
+        if node.op is ops.GATHER_ELEMENTS:  # each element is a gather, best done once and in the order of its positions
+            return access.rereads or bool(access.reads) or any(map(ops.moves_last_axis, access.members))
+        is_gathered_from = any(user and user.op is ops.GATHER_ELEMENTS for user in self.users[node.output])
+        if is_gathered_from and _is_hard_to_gather_from(node):
+            return True
+        if node.op is ops.PAD and node.attrs["mode"] != "constant" and _works_along_lines(access.members):
+            return True  # only a kernel of its own cuts the rows at their borders
+        if node.op is ops.RESHAPE and (_needs_division(node, access.members) or _cuts_broadcast_rows(node)):
+            return True
+        return any(reads.become_gathers(node) for reads in access.reads)
 
     def _access_through(self, user: Node | None, value: Value) -> _Access | None:
         """How the kernel indexes `value` on behalf of one of its nodes."""
@@ -224,7 +231,7 @@ class _Fusion:
                 # It is a slice. Released tuning records are for products' kernels that do not treat it as one.
                 repeats = any(member.op.packs_operands for member in outer.members)
             rereads = outer.rereads or repeats or user.inputs.count(value) > 1
-            reads = outer.reads.through(user, value) if outer.reads and not repeats else None
+            reads = () if repeats else tuple(each.through(user, value) for each in outer.reads)
             return _Access(outer.members, rereads, outer.can_transpose, reads=reads)
         if user.op.reads_sparsely:
             if value is not user.inputs[0]:
@@ -239,7 +246,7 @@ class _Fusion:
             return _Access(outer.members, rereads=True, can_transpose=False)
         if not user.op.packs_operands:
             return _Access(outer.members, can_transpose=False)
-        return _Access(outer.members, _is_broadcast_operand(value, user), reads=Reads.of_operand(value.shape))
+        return _Access(outer.members, _is_broadcast_operand(value, user), reads=(Reads.of_operand(value.shape),))
 
     def _sources(self, members: list[Node]) -> tuple[Source, ...]:
         """A kernel that only changes layout or type is attributed to the nearest node after it, or else before it."""

@@ -25,13 +25,12 @@ class Reads(NamedTuple):
 
     indices: Sequence[Shape]
     lanes: Sequence[Symbol]
-    are_reshaped: bool = False
 
     @staticmethod
     def of_operand(shape: Shape) -> Reads:
         index: list[dims.Dim] = [0 if size == 1 else Symbol("i", size) for size in shape]
         lanes = []
-        for axis in (axis for axis in range(len(shape))[-2:] if shape[axis] != 1):
+        for axis in [axis for axis, size in enumerate(shape) if size != 1][-2:]:
             is_whole = shape[axis] % LANES == 0
             lanes.append(Symbol("lane", LANES if is_whole else shape[axis]))
             index[axis] = lanes[-1] + (Symbol("i", shape[axis] // LANES) * LANES if is_whole else 0)
@@ -50,15 +49,13 @@ class Reads(NamedTuple):
         readers = [Reader(value.dtype, value.shape, partial(element, value)) for value in node.inputs]
         for index in self.indices:
             node.op.define(Site(index, node.output.tensor, 0), *readers, **node.attrs)
-        return Reads(list(found), self.lanes, self.are_reshaped or node.op is ops.RESHAPE)
+        return Reads(list(found), self.lanes)
 
     def become_gathers(self, node: Node) -> bool:
         """Whether they would, if they are of this node's result and it were fused."""
         repeats_border = node.op is ops.PAD and node.attrs["mode"] != "constant"
         if not (node.op.is_strided_view or repeats_border) or self._are_gathers(node.output.shape):
             return False
-        if node.op is ops.TRANSPOSE and not self.are_reshaped:
-            return False  # released tuning records are for kernels that read through any plain transpose
         x = node.inputs[0]
         reads = self.through(node, x)
         if node.op is ops.RESHAPE:  # which is fused only for the sake of the node before it

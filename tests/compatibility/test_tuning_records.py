@@ -39,13 +39,18 @@ def test_released_records_select_their_configs(name):
         executable = relaxvm.compile(MODELS[name](), TARGET, tuning=path, threads=1)
     notes = executable.program.debug_info.kernels
     tuned = {kernel: (note.template, note.config) for kernel, note in notes.items() if note.choice == "tuned"}
-    assert tuned == defaults | winners
+    expected = defaults | winners
+    if name == "symbolic_attributes":  # its product now reads in place, which adds a setting, at its default
+        expected["matmul"][1]["copy"] = 0
+    assert tuned == expected
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_keys_do_not_depend_on_any_printer(name, monkeypatch):
     recipe = pipeline.Recipe.of(TARGET, (), None, winograd=True)
-    body = recipe.lowered(recipe.module_of(MODELS[name](), None)).functions["main"].body
+    body = recipe.module_of(MODELS[name](), None).functions["main"].body
+    for _, run in recipe.graph_passes([]) + recipe.kernel_passes(as_released=True):
+        run(body)
     for owner, attribute in [
         (dims, "format_dim"),
         (dims, "join_terms"),
@@ -61,16 +66,31 @@ def test_keys_do_not_depend_on_any_printer(name, monkeypatch):
     assert {json.loads(line)["workload"] for line in lines} <= keys
 
 
+def default_and_tuned(model, kernel, workload, config, folder):
+    """The kernel's notes without and with a released record, whose key is `workload`."""
+    records = map(json.loads, (RELEASED / "tuning-1-chain.jsonl").read_text().splitlines())
+    record = next(record for record in records if record["outcome"] == "won")
+    (folder / "old.jsonl").write_text(json.dumps(record | {"workload": workload, "config": [config]}) + "\n")
+    with warnings.catch_warnings(action="error"):
+        return [
+            relaxvm.compile(model, TARGET, tuning=path, threads=1).program.debug_info.kernels[kernel]
+            for path in (None, folder / "old.jsonl")
+        ]
+
+
 def test_a_record_for_a_channels_last_kernel_applies_to_a_channels_first_model(tmp_path):
     """By default such a model is no longer transposed, so its kernel has another key."""
     model = onnx_model("(float[1, 8, 20, 20] x) => (y) { y = Conv<group=8>(x, w) }", w=normal(8, 1, 3, 3))
-    records = map(json.loads, (RELEASED / "tuning-1-chain.jsonl").read_text().splitlines())
-    record = next(record for record in records if record["outcome"] == "won")
-    record |= {"workload": "fa2812e63eda6095", "config": [{"template": "windows", "columns": 3}]}
-    (tmp_path / "old.jsonl").write_text(json.dumps(record) + "\n")
-    with warnings.catch_warnings(action="error"):
-        default, tuned = (
-            relaxvm.compile(model, TARGET, tuning=path, threads=1).program.debug_info.kernels["conv2d"]
-            for path in (None, tmp_path / "old.jsonl")
-        )
+    config = {"template": "windows", "columns": 3}
+    default, tuned = default_and_tuned(model, "conv2d", "fa2812e63eda6095", config, tmp_path)
     assert (default.template, tuned.template, tuned.config) == ("planar", "windows", {"columns": 3})
+
+
+def test_a_record_applies_to_a_product_whose_transpose_is_no_longer_fused(tmp_path):
+    body = "t = Transpose<perm=[2, 0, 1]>(x)  y = MatMul(t, w)"
+    model = onnx_model(f"(float[20, 24, 4] x, float[4, 24, 32] w) => (y) {{ {body} }}")
+    config = {"template": "matmul", "rows": 3, "vectors": 1, "block": 64}
+    default, tuned = default_and_tuned(model, "matmul", "4e8424f8e0eedc8f", config, tmp_path)
+    assert "transpose" not in tuned.graph
+    assert (tuned.choice, tuned.config["rows"], tuned.config["vectors"]) == ("tuned", 3, 1)
+    assert default.config["rows"] != 3

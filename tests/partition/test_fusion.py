@@ -106,3 +106,28 @@ def test_a_concatenation_is_not_fused_into_a_gather_of_single_elements():
     executable = relaxvm.compile(onnx_model(text, at=np.arange(12).reshape(2, 6)))
     assert kernel_names(executable)[-1] == "gather_elements"
     assert_close(run(executable, X), [np.stack([X.diagonal()] * 2)])
+
+
+@pytest.mark.parametrize(
+    ("reader", "names"),
+    [
+        ("t = Transpose<perm=[2, 0, 1]>(x)  y = MatMul(t, w)", ["transpose", "matmul"]),
+        ("t = Transpose<perm=[0, 2, 1]>(x)  y = MatMul(t, w)", ["matmul"]),
+        ("t = Transpose<perm=[1, 0, 2]>(x)  y = MatMul(t, w)", ["matmul"]),
+        ("g = GatherElements<axis=2>(x, at)  y = Transpose<perm=[0, 2, 1]>(g)", ["gather_elements", "transpose"]),
+    ],
+)
+def test_a_transpose_is_fused_unless_that_scatters_the_loads(reader, names):
+    constants = {"w": normal(20, 20, 8), "at": np.arange(8000).reshape(20, 20, 20) % 7}
+    model, x = onnx_model(f"(float[20, 20, 20] x) => (y) {{ {reader} }}", **constants), normal(20, 20, 20)
+    executable = relaxvm.compile(model)
+    assert kernel_names(executable) == names
+    assert_close(run(executable, x), onnx_runtime(model, x), atol=1e-4)
+
+
+def test_a_reshuffle_that_is_both_operands_of_a_product_is_done_once():
+    body = "s = SpaceToDepth<blocksize=2>(x)  t = Transpose<perm=[0, 1, 3, 2]>(s)  y = MatMul(s, t)"
+    model, x = onnx_model(f"(float[1, 2, h, w] x) => (y) {{ {body} }}"), normal(1, 2, 12, 40)
+    executable = relaxvm.compile(model)
+    assert kernel_names(executable) == ["transpose", "matmul"]
+    assert_close(run(executable, x), onnx_runtime(model, x), atol=1e-4)
