@@ -16,6 +16,12 @@ from relaxvm.ir.scalar import Expr
 INTERLEAVE = 4  # independent dependency chains: enough to fill a core's pipelines, and few enough for its registers
 _LONG_LATENCY = {Opcode.EXP, Opcode.EXP_NONPOSITIVE, Opcode.LOG, Opcode.TANH, Opcode.ERF, Opcode.GELU, Opcode.SIGMOID}
 _LONG_LATENCY |= {Opcode.SIN, Opcode.COS, Opcode.ATAN, Opcode.EXPM1}
+_TRANSCENDENTAL = _LONG_LATENCY | {Opcode.POWER, Opcode.ERFC, Opcode.TAN, Opcode.ASIN, Opcode.ACOS}
+_TRANSCENDENTAL |= {Opcode.SINH, Opcode.COSH, Opcode.ASINH, Opcode.ACOSH, Opcode.ATANH}
+
+
+def is_transcendental(value: Expr) -> bool:
+    return any(isinstance(part, scalar.Op) and part.opcode in _TRANSCENDENTAL for part in scalar.walk(value))
 
 
 def is_long_latency(value: Expr) -> bool:

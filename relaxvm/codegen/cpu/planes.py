@@ -8,7 +8,7 @@ from functools import partial, reduce
 from itertools import islice
 
 from relaxvm import dtypes
-from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder, is_long_latency
+from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder, is_long_latency, is_transcendental
 from relaxvm.codegen.kernels.loop_nest import is_even, load_strides
 from relaxvm.codegen.kernels.workload import Element
 from relaxvm.codegen.tir.nodes import Lane, Shuffle, Var
@@ -212,6 +212,8 @@ class _Plane:
             return False
         if any(isinstance(part, Reduce) for part in scalar.walk(self.sample.value)):
             return False
+        if self.columns <= _TOO_NARROW_FOR_VECTORS and is_transcendental(self.sample.value):
+            return True  # even with gathers, it is faster than scalars
         must_shuffle = self.columns <= _MOST_DEINTERLEAVED or not _is_contiguous(self.sample.value, self.column)
         longest = self.k.cpu.longest_shuffled_stride(self.lanes) if must_shuffle else 1
         values = (self.element(self.row, column).value for column in range(self.columns))

@@ -5,13 +5,14 @@ import os
 import numpy as np
 import pytest
 
+import relaxvm
 from benchmarks.sweep.steps import graph_of
 from relaxvm import pipeline
 from relaxvm.codegen.kernels.loop_nest import stride_if_not_broadcast
 from relaxvm.codegen.kernels.table import KernelTable
 from relaxvm.codegen.tir.nodes import Assign, DoWhile, For, If, Lane, Load
 from relaxvm.ir import dims, scalar
-from tests.support import normal, onnx_model
+from tests.support import assert_close, normal, onnx_model, onnx_runtime, run
 
 RECIPE = pipeline.Recipe.of("llvm -mtriple=x86_64-linux-gnu -mcpu=x86-64-v4", (), None, winograd=True)
 # The others read where their data says, or gather in the branches that a few sizes take.
@@ -114,6 +115,17 @@ def test_short_axes_get_one_pass_with_whole_vectors(shape, body, sizes):
     (kernel,) = (kernel for kernel, _ in kernels_of(model) if "iota" not in kernel.name or "max" in kernel.name)
     assert lane_use(kernel) == 1
     assert slow_parts(model) == {}
+
+
+@pytest.mark.parametrize("function", ["Pow(g, exponent)", "Tanh(g)", "Asinh(g)"])
+def test_costly_functions_of_a_few_gathered_columns_take_whole_vectors(function):
+    body = f"d = DepthToSpace<blocksize=2>(x)  g = GatherElements<axis=1>(d, at)  y = {function}"
+    text = f"(float[1, 16, 20, 40] x) => (y) {{ {body} }}"
+    at = np.random.default_rng(0).integers(0, 4, (1, 2, 40, 80))
+    model, x = onnx_model(text, at=at, exponent=np.float32(0.3)), abs(normal(1, 16, 20, 40))
+    ((kernel, _),) = kernels_of(model)
+    assert lane_use(kernel) == 1
+    assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
 
 
 def test_embeddings_are_normalized_along_their_rows():

@@ -11,7 +11,7 @@ from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.lines.line import Line, Lines, Term, combined, cycles, is_small
 from relaxvm.codegen.cpu.planes import fill_plane
 from relaxvm.codegen.kernels.workload import Element
-from relaxvm.codegen.tir.nodes import Buffer, Horizontal, Lane, Load, Shuffle, Var
+from relaxvm.codegen.tir.nodes import Buffer, Horizontal, Lane, Load, Prefetch, Shuffle, Var
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.opcodes import Opcode
@@ -21,6 +21,7 @@ E = TypeVar("E", bound=Expr)
 
 _MOST_PLANES = 16  # for one item
 _SHORT_LINE = 8  # elements, which are all combined in one expression
+_PREFETCH_DISTANCE = 256  # elements
 _BLOCK_ELEMENTS, _WIDEST_BLOCK, _WIDEST_STREAM = 1 << 13, 1 << 10, 1 << 12
 
 
@@ -81,8 +82,12 @@ class Columns(Line):
             for place, value in pairs:
                 assert isinstance(place, Load)
                 # Scratch has room for whole vectors, since a load must wait for a masked store to retire.
-                column = at - lane + whole if place.buffer in k.kernel.scratch else at
-                k.assign(scalar.substitute(place, {self._column: column}), values[value])
+                is_scratch = place.buffer in k.kernel.scratch
+                k.assign(
+                    scalar.substitute(place, {self._column: at - lane + whole if is_scratch else at}), values[value]
+                )
+                if not is_scratch:  # stores that miss the cache wait one by one, if others come between them
+                    k.add(Prefetch(scalar.substitute(place, {self._column: at - lane + _PREFETCH_DISTANCE})))
 
     def reduce(self, combiner: Opcode, term: Term, keep: bool = False) -> Expr:
         k, (*outer_extents, extent) = self.k, self.lines.extents
