@@ -251,6 +251,20 @@ def test_pooling(seed, target):
     check(target, draw, lambda x: ir.pool(x, method, window, **options), shape, may_vary=range(rank + 2))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_large_pools_go_down_the_columns_first(seed):
+    draw = random.Random(seed)
+    window, stride = [draw.choice([4, 7]), draw.choice([8, 9, 13])], draw.choice([1, 2])
+    options = {"strides": stride, "padding": draw.choice([0, 3]), "ceil_mode": seed > 3, "count_padding": seed % 4 > 1}
+    weight = normal(32, 1, 1, 32) / 6
+
+    def body(x):
+        return ir.pool(ir.conv(x, weight) if seed % 3 else x, ["max", "mean"][seed % 2], window, **options)
+
+    kernels = check("llvm", draw, body, (2, draw.randrange(7, 14), draw.randrange(13, 40), 32), may_vary=range(3))
+    assert any(" column = " in kernel.tir for kernel in kernels.values())
+
+
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.sampled
 def test_windows_along_the_width(seed):

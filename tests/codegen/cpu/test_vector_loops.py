@@ -128,6 +128,15 @@ def test_costly_functions_of_a_few_gathered_columns_take_whole_vectors(function)
     assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
 
 
+@pytest.mark.parametrize("sizes", ["1, 900, 40", "b, t, 40"])
+def test_a_softmax_of_one_strided_column_takes_whole_vectors_along_it(sizes):
+    text = f"(float[{sizes}] x) => (y) {{ column = Gather<axis=2>(x, at)  y = Softmax<axis=1>(column) }}"
+    model, x = onnx_model(text, at=np.int64([7])), normal(1, 900, 40)
+    ((kernel, _),) = kernels_of(model)
+    assert "row" in {buffer.name for buffer in kernel.scratch}
+    assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
+
+
 def test_embeddings_are_normalized_along_their_rows():
     text = "(int64[b, t] ids) => (y) { e = Gather(table, ids)  y = LayerNormalization(e, scale) }"
     ((kernel, _),) = kernels_of(onnx_model(text, table=normal(50, 384), scale=normal(384)))

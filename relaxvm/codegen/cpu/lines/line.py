@@ -93,6 +93,9 @@ class Lines:
         length, count = (max(dims.estimate(size, 256), 1) for size in (self.extents[-1], self.shape[-1]))
         return length * across * -(-count // lanes) / count < -(-length // lanes) * along + _HORIZONTAL_COST
 
+    def is_gathered_across(self, cpu: Cpu) -> bool:
+        return self._load_costs(cpu)[1] >= 2 * cpu.lanes(self.dtype)
+
     def _probes(self) -> tuple[tuple[Symbol, ...], ...]:
         return tuple(tuple(Symbol("i", size) for size in shape) for shape in (self.shape, self.extents))
 

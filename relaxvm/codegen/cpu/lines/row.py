@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
-from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
+from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder, is_long_latency
 from relaxvm.codegen.cpu.lines.line import Line, Lines, Term, combined, cycles, is_small
 from relaxvm.codegen.tir import long_sums
-from relaxvm.codegen.tir.nodes import Buffer, Horizontal, Lane, Load, Var
+from relaxvm.codegen.tir.nodes import Buffer, Horizontal, Lane, Load, Prefetch, Var
 from relaxvm.ir import dims, scalar
 from relaxvm.ir.dims import Dim, Shape, Symbol
 from relaxvm.ir.opcodes import Opcode
@@ -60,10 +60,14 @@ class Row(Line):
 
     def reduce(self, combiner: Opcode, term: Term, keep: bool = False) -> Expr:
         k, (*outer_extents, extent) = self.k, self.lines.extents
+        only_computes = self.lines.needs_copy and is_long_latency(term((Symbol("j", extent),)))
 
         def reduce_part(outer: Sequence[Dim], start: Dim, length: Dim, like: Dim | None) -> Var:
             copy = (lambda at: self.copy((start + at,))) if keep else None
-            return reduce_along(k, combiner, self.dtype, length, lambda at: term((*outer, start + at)), like, copy)
+            hint = (lambda at: self._prefetch(start + at)) if only_computes else None
+            return reduce_along(
+                k, combiner, self.dtype, length, lambda at: term((*outer, start + at)), like, copy, hint
+            )
 
         is_split = long_sums.may_be_long(combiner, self.dtype, extent)
         if not is_split and not outer_extents:
@@ -80,6 +84,14 @@ class Row(Line):
             subtotal = scalar.cast(reduce_part(outer, piece * size, length, extent), total.dtype)
             k.assign(total, scalar.apply(combiner, total, subtotal))
         return scalar.cast(total, self.dtype)
+
+    def _prefetch(self, position: Dim) -> None:
+        """Fetches where this line's results go, and the next line, while memory would be idle."""
+        *outer, number = self.index
+        destination, _ = self.lines.finish(self.index, (position,), scalar.Const(self.dtype, 0))
+        for place in (destination, self.lines.read((*outer, number + 1), (position,))):
+            if isinstance(place, Load):
+                self.k.add(Prefetch(place))
 
     def _reduce_short_runs(self, combiner: Opcode, term: Term) -> Expr:
         """Many runs share one vector of subtotals, since combining its lanes takes longer than a run."""
@@ -112,8 +124,9 @@ def reduce_along(
     term: Callable[[Dim], Expr],
     like: Dim | None = None,
     keep: Callable[[Dim], Load] | None = None,
+    hint: Callable[[Dim], None] | None = None,
 ) -> Var:
-    """`keep` is where to store each term too."""
+    """`keep` is where to store each term too. `hint` is called with where each vector starts."""
     lanes, unroll = k.cpu.lanes(dtype), INTERLEAVE if is_small(term(Symbol("j", length))) else 1
     subtotals = k.var("subtotals", scalar.identity(combiner, dtype), Lane(lanes))
     for positions, lane in k.vector_groups(length, lanes, like=like, unroll=unroll):
@@ -122,5 +135,7 @@ def reduce_along(
         for position, value in zip(positions, terms, strict=True):
             if keep:
                 k.assign(keep(position), value)
+            if hint:
+                hint(position - lane)
         k.assign(subtotals, scalar.apply(combiner, subtotals, combined(combiner, terms)))
     return k.var("total", Horizontal(dtype, combiner, subtotals))

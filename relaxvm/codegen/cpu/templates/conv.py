@@ -85,6 +85,7 @@ def emit_conv(k: CpuBuilder, workload: Workload, tile: tiling.Tile) -> None:
         tile,
         pixel_bytes * dims.product(axis.stride for axis in window),
         pixel_bytes * dims.product(axis.size for axis in window) * columns,
+        workload.is_transposed and len(window) == 1,  # an image's bands are whole rows anyway
     )
     pixels = workload.settings.pick_size("block", pixels, *tiling.BLOCK_BOUNDS)
     # Neighbouring bands copy their overlap twice, so a band is several times as tall as that.

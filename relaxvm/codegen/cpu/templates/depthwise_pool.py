@@ -33,6 +33,7 @@ from relaxvm.ir.window import Window
 _MAX_UNROLLED_TAPS = 32
 _SMALL_IMAGE = 256  # pixels; with no more than these, rows alone are too few to share among threads
 _CHANNEL_BLOCK = 128
+_LARGE_WINDOW = 4  # taps each way
 
 
 def _is_per_channel(node: Node, cpu: Cpu) -> bool:
@@ -82,7 +83,7 @@ def emit_row(k: CpuBuilder, workload: Workload, row: Shape, first_channel: Dim, 
     if isinstance(width, int):
         # The last tile overlaps the one before it. Only the inputs that can lie outside the image are guarded.
         even = [size for size in range(2, 15) if -width % size <= width // 8]
-        tile = min(workload.settings.pick("columns", _tile_size(width, last.size), range(1, 15), even), width)
+        tile = min(workload.settings.pick("columns", _tile_size(node, width), range(1, 15), even), width)
         for number in k.range("tile", dims.ceildiv(width, tile)):
             start = number * tile if width % tile == 0 else k.let("x", dims.minimum(number * tile, width - tile))
             emit(start, tile, is_interior=False)
@@ -98,8 +99,16 @@ def emit_row(k: CpuBuilder, workload: Workload, row: Shape, first_channel: Dim, 
             emit(start, tile, is_interior=False)
 
 
-def _tile_size(width: int, taps: int) -> int:
-    return min(range(8 if taps <= 7 else 4, 0, -1), key=lambda size: -(-width // size) * (size + 2))
+def _tile_size(node: Node, width: int) -> int:
+    widest = 8 if node.attrs["window"][-1].size <= 7 or _is_separated(node) else 4
+    return min(range(widest, 0, -1), key=lambda size: -(-width // size) * (size + 2))
+
+
+def _is_separated(node: Node) -> bool:
+    """Whether a pool goes down each column first, which pays if neighbouring windows share most of theirs."""
+    *outer, last = node.attrs["window"]
+    is_tall = math.prod(axis.size for axis in outer) >= _LARGE_WINDOW
+    return node.op is ops.POOL and is_tall and last.size >= _LARGE_WINDOW * last.stride and last.dilation == 1
 
 
 def _taps_inside(k: CpuBuilder, window: Window, outputs: Sequence[Dim], sizes: Shape) -> Iterator[Shape]:
@@ -172,6 +181,9 @@ def _emit_tile(k: CpuBuilder, workload: Workload, index: Shape, lane: Lane, coun
                 value = k.var("value", _without_branch(k, element, x, (image, *line, position, read), lane), lane)
                 picks = tuple(at // group * group + dims.estimate(member) for at in range(lane.width))
                 value = k.var("value", Shuffle(value.dtype, value, value, picks), lane)
+            if columns:
+                k.assign(columns[distance], scalar.apply(combiner, value, columns[distance]))
+                continue
             for output, tap in uses[distance]:
                 total = totals[output]
                 k.assign(
@@ -194,12 +206,16 @@ def _emit_tile(k: CpuBuilder, workload: Workload, index: Shape, lane: Lane, coun
         everywhere = scalar.reduce(Opcode.ADD, weight.shape[1:], lambda at: scalar.cast(weight[channel, *at], "int32"))
         initial = k.var("initial", everywhere * fill, lane)
     totals = [k.var("total", initial, lane) for _ in range(count)]
+    columns = {distance: k.var("column", initial, lane) for distance in sorted(uses) if _is_separated(node)}
     for taps in _taps_inside(k, window[:-1], outer, x.shape[1:-2]):
         line = tuple(axis.source(*pair) for axis, *pair in zip(window[:-1], outer, taps, strict=True))
         if exceeds_cache:
             prefetch_new_row(line, taps[-1])
         for member in k.range("member", group) if group == lane.width else range(group):
             accumulate(line, taps, member)
+    for distance, column in columns.items():
+        for output, _ in uses[distance]:
+            k.assign(totals[output], scalar.apply(combiner, column, totals[output]))
     places = [(image, *outer, start + output, channel) for output in range(count)]
     results = (
         totals

@@ -116,9 +116,8 @@ def emit_rows_gemm(
     assert workload.anchor is not None
     dot, columns = dot_for(workload.anchor, k.cpu), workload.anchor.output.shape[-1]
     total_rows, row_bytes = dims.product(row_shape), depth * dtypes.ITEM_SIZE[dot.dtype]
-    # A transposed result is stored in runs as long as a block is high, so its blocks are large, as for large weights.
-    weight_bytes = row_bytes * columns if panels and not workload.is_transposed else k.cpu.l2_bytes
-    limit = tiling.rows_per_block(k.cpu, tile, row_bytes, weight_bytes)
+    weight_bytes = row_bytes * columns if panels else k.cpu.l2_bytes
+    limit = tiling.rows_per_block(k.cpu, tile, row_bytes, weight_bytes, workload.is_transposed)
     if not panels or panels.buffer.dtype in dtypes.HALVES:  # it is packed, or widened, again for each block
         limit = max(limit, _TILES_WORTH_PACKING * tile.rows)
     is_streamed, few = _is_bound_by_stores(workload, depth), 2 * tile.rows

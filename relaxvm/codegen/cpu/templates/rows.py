@@ -130,8 +130,8 @@ def _against_columns(algorithm: Algorithm, lines: Lines, cpu: Cpu) -> Dim:
     too_few = dims.is_less(count, lanes // 2)
     if algorithm is cumsum:  # along a row it is scalar, so even transposing the lines pays off
         return too_few
-    if lines.suits_columns(cpu):
-        return 0
+    if lines.suits_columns(cpu) and count != 1:
+        return too_few if lines.is_gathered_across(cpu) else 0
     # The passes over a short row wait for one another, which takes longer than transposing it.
     return too_few + dims.is_less(_SHORT_ROW * lanes, lines.length)
 

@@ -115,9 +115,12 @@ def pick_tile(settings: Settings, default: Tile) -> Tile:
     return Tile(rows, settings.pick("vectors", default.vectors, range(1, 9), range(1, 7)), default.lanes)
 
 
-def rows_per_block(cpu: Cpu, tile: Tile, row_bytes: Dim, weight_bytes: Dim) -> int:
-    """How many rows to multiply by every panel before moving on. `row_bytes` is what one row adds to the block."""
-    if isinstance(weight_bytes, int) and weight_bytes <= cpu.l2_bytes // 4:
+def rows_per_block(cpu: Cpu, tile: Tile, row_bytes: Dim, weight_bytes: Dim, is_transposed: bool = False) -> int:
+    """How many rows to multiply by every panel before moving on. `row_bytes` is what one row adds to the block.
+
+    A result that `is_transposed` is stored in runs only as long as a block is high, so its blocks are not small.
+    """
+    if isinstance(weight_bytes, int) and weight_bytes <= cpu.l2_bytes // 4 and not is_transposed:
         # The weights stay in cache, so small blocks cost nothing, and they read and write memory in order.
         # Locating one takes as long as a few very short rows do.
         return (32 if dims.upper(row_bytes) <= _SHORT_ROW_BYTES else 8) * tile.rows
