@@ -137,6 +137,16 @@ def test_a_softmax_of_one_strided_column_takes_whole_vectors_along_it(sizes):
     assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
 
 
+@pytest.mark.parametrize("reader", ["Neg(channel)", "Softmax<axis=1>(channel)"])
+def test_one_of_a_few_dynamic_channels_is_read_at_a_fixed_stride(reader):
+    text = f"(float[h, w, c] x) => (y) {{ channel = Gather<axis=2>(x, at)  y = {reader} }}"
+    model, x = onnx_model(text, at=np.int64([1])), normal(9, 70, 3)
+    ((kernel, _),) = kernels_of(model)
+    loads = [part for part in parts_of(kernel) if isinstance(part, Load) and part.buffer.name == "in0"]
+    assert 3 in {load.stride(lane) for load in loads for lane in lanes_in(load.offset)}
+    assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
+
+
 def test_embeddings_are_normalized_along_their_rows():
     text = "(int64[b, t] ids) => (y) { e = Gather(table, ids)  y = LayerNormalization(e, scale) }"
     ((kernel, _),) = kernels_of(onnx_model(text, table=normal(50, 384), scale=normal(384)))

@@ -82,6 +82,12 @@ class Lines:
         line, position = self._probes()
         return load_strides(self.read(line, position), position[-1]) - {0, None} == {1}
 
+    def unknown_strides(self) -> Shape:
+        """Along a line, if the loads are not adjacent across lines either."""
+        line, position = self._probes()
+        along, across = (load_strides(self.read(line, position), index[-1]) for index in (position, line))
+        return () if 1 in across else tuple(sorted((item for item in along if isinstance(item, Symbol)), key=str))
+
     def _streams_across(self) -> bool:
         """Whether neighbouring lines are adjacent in the operand and in the result."""
         line, position = self._probes()
@@ -94,7 +100,9 @@ class Lines:
         return length * across * -(-count // lanes) / count < -(-length // lanes) * along + _HORIZONTAL_COST
 
     def is_gathered_across(self, cpu: Cpu) -> bool:
-        return self._load_costs(cpu)[1] >= 2 * cpu.lanes(self.dtype)
+        """Whether vectors across lines take gathers, and no fewer than along them."""
+        along, across = self._load_costs(cpu)
+        return across >= max(along, 2 * cpu.lanes(self.dtype))
 
     def _probes(self) -> tuple[tuple[Symbol, ...], ...]:
         return tuple(tuple(Symbol("i", size) for size in shape) for shape in (self.shape, self.extents))

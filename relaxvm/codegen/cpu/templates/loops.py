@@ -121,7 +121,7 @@ def _axis_to_turn(nest: LoopNest) -> int | None:
     *others, last = nest.probe
 
     def loads_served(axis: int) -> int:
-        parts = turned_parts(nest.sample.value, others[axis], last)
+        parts = turned_parts(nest.sample.value, others[axis], last) if nest.shape[axis] != 1 else []
         return sum(isinstance(item, Load) for part in parts for item in scalar.walk(part))
 
     best = max(range(len(others)), key=loads_served)

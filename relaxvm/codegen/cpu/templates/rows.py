@@ -83,8 +83,10 @@ def _emit(algorithm: Algorithm, k: CpuBuilder, workload: Workload) -> None:
 
 
 def _innermost_extent(workload: Workload) -> Shape:
-    """Of the loop in which the operand is contiguous."""
+    """Of the loop in which the operand is contiguous, or of an axis after the lines' of which it takes one element."""
     lines = Lines(workload)
+    if strides := lines.unknown_strides():
+        return strides
     if lines.length == 1 or lines.shape == (1,):
         return ()
     return lines.extents[-1:] if lines.is_contiguous() else lines.shape[-1:]
@@ -130,8 +132,8 @@ def _against_columns(algorithm: Algorithm, lines: Lines, cpu: Cpu) -> Dim:
     too_few = dims.is_less(count, lanes // 2)
     if algorithm is cumsum:  # along a row it is scalar, so even transposing the lines pays off
         return too_few
-    if lines.suits_columns(cpu) and count != 1:
-        return too_few if lines.is_gathered_across(cpu) else 0
+    if lines.suits_columns(cpu) and count != 1 and not lines.is_gathered_across(cpu):
+        return 0
     # The passes over a short row wait for one another, which takes longer than transposing it.
     return too_few + dims.is_less(_SHORT_ROW * lanes, lines.length)
 
