@@ -318,6 +318,25 @@ def test_matmul(seed, target):
     check(target, draw, body, left, right, may_vary=range(len(left)), dtype=dtype)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_small_result_of_a_deep_product(seed):
+    draw = random.Random(seed)
+    batch, rows, columns, depth = (
+        draw.choice([1, 3]),
+        draw.choice([4, 7, 21]),
+        draw.choice([5, 21, 47]),
+        4096 + 77 * seed,
+    )
+
+    def body(a, b):
+        right = ir.relu(b) / 64 if seed % 2 else ir.transpose(b, (0, 2, 1)) / 64
+        return ir.tanh(a @ right) + 1
+
+    right = (batch, depth, columns) if seed % 2 else (batch, columns, depth)
+    kernels = check("llvm", draw, body, (batch, rows, depth), right, may_vary=[1, 2])
+    assert any("right = scratch" in kernel.tir for kernel in kernels.values())
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_matmul_with_few_columns(seed):
     draw = random.Random(seed)

@@ -77,7 +77,11 @@ def emit_gemm(k: CpuBuilder, workload: Workload, gemm: Gemm, grid: Shape, block_
     together = dims.maximum(panels * gemm.takes_whole_rows, 1)  # panels in an item
     across = dims.maximum(panels * (1 - gemm.takes_whole_rows), gemm.takes_whole_rows)
     items = dims.product(grid) * across
-    parts = 1 if dims.upper(gemm.max_rows) <= tile.rows else _parts(k, items, dims.ceildiv(gemm.max_rows, tile.rows))
+    parts = (
+        1
+        if dims.upper(gemm.max_rows) <= tile.rows
+        else parts_of_items(k, items, dims.ceildiv(gemm.max_rows, tile.rows))
+    )
     amx = AmxMicrokernel(k, gemm.dot, gemm.max_rows, gemm.segments, gemm.run) if tile == AMX_TILE else None
     steps = gemm.segments * gemm.dot.steps(gemm.run)
     cycles = dims.product(grid) * panels * gemm.max_rows * (steps + 8) * tile.vectors // 2
@@ -116,7 +120,7 @@ def _pack(k: CpuBuilder, gemm: Gemm, block: Block, panel: Dim, start: Load) -> N
     pack_panel(k, gemm.tile, start, word, gemm.segments * dot.steps(run), gemm.columns, panel)
 
 
-def _parts(k: CpuBuilder, items: Dim, tiles: Dim) -> Dim:
+def parts_of_items(k: CpuBuilder, items: Dim, tiles: Dim) -> Dim:
     """When a few items do not divide among the threads, each is cut between its tiles."""
     is_uneven = dims.is_less(0, items % k.threads)
     enough = dims.ceildiv(_ITEMS_PER_THREAD * k.threads, dims.maximum(items, 1))

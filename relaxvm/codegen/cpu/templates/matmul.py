@@ -10,10 +10,11 @@ from relaxvm.codegen.cpu.builder import INTERLEAVE, CpuBuilder
 from relaxvm.codegen.cpu.isa import Cpu
 from relaxvm.codegen.cpu.lines.line import combined
 from relaxvm.codegen.cpu.planes import fill_plane
-from relaxvm.codegen.cpu.templates import small_matmul, tiling
+from relaxvm.codegen.cpu.templates import tiling
 from relaxvm.codegen.cpu.templates.gemm import Block, Gemm, emit_gemm
 from relaxvm.codegen.cpu.templates.microkernel import TILES_WORTH_WIDENING
 from relaxvm.codegen.cpu.templates.operands import dot_for, gemm_format, is_contiguous, without_spare_registers
+from relaxvm.codegen.cpu.templates.small_products import batches, deep
 from relaxvm.codegen.cpu.versions import Version, emit_versions
 from relaxvm.codegen.kernels.loop_nest import Axes, load_strides
 from relaxvm.codegen.kernels.settings import Settings, forced
@@ -67,8 +68,10 @@ def matmul(k: CpuBuilder, workload: Workload) -> None:
             )
             for number, item in enumerate(others)
         ]
-        versions[:0] = small_matmul.versions(workload, k.cpu)
-        if _can_take_dots(node):
+        versions[:0] = batches.versions(workload, k.cpu)
+    if not forced(node):
+        versions[:0] = deep.versions(workload, k.cpu)
+        if not isinstance(columns, int) and _can_take_dots(node):
             versions.insert(0, (_against_dots(node), lambda k: dots(k, workload)))
     if (panels := workload.panels(node.inputs[1])) and panels.buffer.dtype in dtypes.HALVES:
         many_rows = dims.is_less(TILES_WORTH_WIDENING * tile.rows - 1, dims.product(node.output.shape[:-1]))
