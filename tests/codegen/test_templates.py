@@ -323,7 +323,7 @@ def test_a_small_result_of_a_deep_product(seed):
     draw = random.Random(seed)
     batch, rows, columns, depth = (
         draw.choice([1, 3]),
-        draw.choice([4, 7, 21]),
+        draw.choice([2, 7, 21]),
         draw.choice([5, 21, 47]),
         4096 + 77 * seed,
     )

@@ -128,23 +128,31 @@ def test_costly_functions_of_a_few_gathered_columns_take_whole_vectors(function)
     assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
 
 
+def reader_of_one_channel(sizes, reader, x):
+    """Its kernel, once its result for `x` has been checked."""
+    text = f"(float[{sizes}] x) => (y) {{ channel = Gather<axis=2>(x, at)  y = {reader} }}"
+    model = onnx_model(text, at=np.int64([1]))
+    assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
+    ((kernel, _),) = kernels_of(model)
+    return kernel
+
+
 @pytest.mark.parametrize("sizes", ["1, 900, 40", "b, t, 40"])
 def test_a_softmax_of_one_strided_column_takes_whole_vectors_along_it(sizes):
-    text = f"(float[{sizes}] x) => (y) {{ column = Gather<axis=2>(x, at)  y = Softmax<axis=1>(column) }}"
-    model, x = onnx_model(text, at=np.int64([7])), normal(1, 900, 40)
-    ((kernel, _),) = kernels_of(model)
+    kernel = reader_of_one_channel(sizes, "Softmax<axis=1>(channel)", normal(1, 900, 40))
     assert "row" in {buffer.name for buffer in kernel.scratch}
-    assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
+
+
+def test_so_does_a_reduction_whose_rows_are_long():
+    kernel = reader_of_one_channel("b, 900, c", "ReduceMax<axes=[1]>(channel)", normal(1, 900, 40))
+    assert [buffer.name for buffer in kernel.scratch] == []  # where the totals of neighbouring lines would be
 
 
 @pytest.mark.parametrize("reader", ["Neg(channel)", "Softmax<axis=1>(channel)"])
 def test_one_of_a_few_dynamic_channels_is_read_at_a_fixed_stride(reader):
-    text = f"(float[h, w, c] x) => (y) {{ channel = Gather<axis=2>(x, at)  y = {reader} }}"
-    model, x = onnx_model(text, at=np.int64([1])), normal(9, 70, 3)
-    ((kernel, _),) = kernels_of(model)
+    kernel = reader_of_one_channel("h, w, c", reader, normal(9, 70, 3))
     loads = [part for part in parts_of(kernel) if isinstance(part, Load) and part.buffer.name == "in0"]
     assert 3 in {load.stride(lane) for load in loads for lane in lanes_in(load.offset)}
-    assert_close(run(relaxvm.compile(model), x), onnx_runtime(model, x))
 
 
 def test_embeddings_are_normalized_along_their_rows():

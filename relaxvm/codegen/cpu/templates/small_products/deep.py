@@ -27,7 +27,7 @@ from relaxvm.ir import dims
 from relaxvm.ir.dims import Dim, Shape
 from relaxvm.ir.scalar import Expr
 
-_SLICE, _DEEP = 256, 4096  # steps
+_SLICE, _DEEP = 256, 2048  # steps
 _WIDEST = 12  # vectors, beyond which the GEMM's taller tiles win
 
 
@@ -40,7 +40,7 @@ def versions(workload: Workload, cpu: Cpu) -> list[Version]:
     penalties = [
         dims.is_less(min(LONGEST_SIDE, _WIDEST * cpu.lanes(DTYPE)), dims.maximum(sharing, columns)),
         dims.is_less(product.depth, _DEEP),
-        dims.is_less(rows, ROWS),
+        dims.is_less(rows, 2),
     ]
     return [(sum(penalties), partial(_emit, product))]
 
