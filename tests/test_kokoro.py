@@ -49,5 +49,8 @@ def test_kokoro_speaks():
         # The STFT's input is the sine of a long running sum, which float32 holds to about 1e-3.
         assert relative_error(spectra[-1], their_spectrum) < 1e-2
         assert ours.shape == theirs.shape
-        assert 1 / 1.5 < np.linalg.norm(ours) / np.linalg.norm(theirs) < 1.5
+        # A real signal's first and last bins are real. The sign of ONNX Runtime's noise there changes the loudness.
+        their_spectrum[..., [0, -1], 1] = 0
+        denoised, _ = after_stft(inputs | {"spectrum": their_spectrum})
+        assert 1 / 1.5 < np.linalg.norm(ours) / np.linalg.norm(denoised) < 1.5
         assert relative_error(ours, after_stft(inputs | {"spectrum": spectra[-1]})[0]) < 1e-3
