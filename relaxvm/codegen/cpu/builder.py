@@ -20,13 +20,17 @@ _TRANSCENDENTAL = _LONG_LATENCY | {Opcode.POWER, Opcode.ERFC, Opcode.TAN, Opcode
 _TRANSCENDENTAL |= {Opcode.SINH, Opcode.COSH, Opcode.ASINH, Opcode.ACOSH, Opcode.ATANH}
 
 
+def _opcodes(value: Expr) -> Iterator[Opcode]:
+    return (part.opcode for part in scalar.walk(value) if isinstance(part, scalar.Op))
+
+
 def is_transcendental(value: Expr) -> bool:
-    return any(isinstance(part, scalar.Op) and part.opcode in _TRANSCENDENTAL for part in scalar.walk(value))
+    return not _TRANSCENDENTAL.isdisjoint(_opcodes(value))
 
 
 def is_long_latency(value: Expr) -> bool:
     """Whether its dependency chain is longer than a core's out-of-order window can hide."""
-    return any(isinstance(part, scalar.Op) and part.opcode in _LONG_LATENCY for part in scalar.walk(value))
+    return not _LONG_LATENCY.isdisjoint(_opcodes(value))
 
 
 class CpuBuilder(StatementBuilder):

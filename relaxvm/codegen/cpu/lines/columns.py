@@ -83,9 +83,8 @@ class Columns(Line):
                 assert isinstance(place, Load)
                 # Scratch has room for whole vectors, since a load must wait for a masked store to retire.
                 is_scratch = place.buffer in k.kernel.scratch
-                k.assign(
-                    scalar.substitute(place, {self._column: at - lane + whole if is_scratch else at}), values[value]
-                )
+                column = at - lane + whole if is_scratch else at
+                k.assign(scalar.substitute(place, {self._column: column}), values[value])
                 if not is_scratch:  # stores that miss the cache wait one by one, if others come between them
                     k.add(Prefetch(scalar.substitute(place, {self._column: at - lane + _PREFETCH_DISTANCE})))
 

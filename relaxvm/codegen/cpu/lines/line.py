@@ -24,6 +24,7 @@ from relaxvm.ir.scalar import Expr
 Term = Callable[[Shape], Expr]  # of a position along a line
 
 _SMALL_TERM = 16  # expressions; a larger one has work enough to hide the latency of the sum
+_GATHER_COST = 2  # for each lane, in loads
 _HORIZONTAL_COST = 8  # of combining a vector's lanes, in loads
 
 
@@ -72,7 +73,7 @@ class Lines:
 
         def cost(stride: Dim | None) -> int:
             is_shuffled = isinstance(stride, int) and abs(stride) <= cpu.longest_shuffled_stride(lanes)
-            return abs(dims.estimate(stride or 1)) if is_shuffled else 2 * lanes
+            return abs(dims.estimate(stride or 1)) if is_shuffled else _GATHER_COST * lanes
 
         along, across = (sum(map(cost, load_strides(sample, index[-1]) - {0})) or 1 for index in (position, line))
         return along, across
@@ -102,7 +103,7 @@ class Lines:
     def is_gathered_across(self, cpu: Cpu) -> bool:
         """Whether vectors across lines take gathers, and no fewer than along them."""
         along, across = self._load_costs(cpu)
-        return across >= max(along, 2 * cpu.lanes(self.dtype))
+        return across >= max(along, _GATHER_COST * cpu.lanes(self.dtype))
 
     def _probes(self) -> tuple[tuple[Symbol, ...], ...]:
         return tuple(tuple(Symbol("i", size) for size in shape) for shape in (self.shape, self.extents))

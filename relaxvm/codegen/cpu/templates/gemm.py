@@ -77,11 +77,8 @@ def emit_gemm(k: CpuBuilder, workload: Workload, gemm: Gemm, grid: Shape, block_
     together = dims.maximum(panels * gemm.takes_whole_rows, 1)  # panels in an item
     across = dims.maximum(panels * (1 - gemm.takes_whole_rows), gemm.takes_whole_rows)
     items = dims.product(grid) * across
-    parts = (
-        1
-        if dims.upper(gemm.max_rows) <= tile.rows
-        else parts_of_items(k, items, dims.ceildiv(gemm.max_rows, tile.rows))
-    )
+    is_one_tile = dims.upper(gemm.max_rows) <= tile.rows
+    parts = 1 if is_one_tile else parts_of_items(k, items, dims.ceildiv(gemm.max_rows, tile.rows))
     amx = AmxMicrokernel(k, gemm.dot, gemm.max_rows, gemm.segments, gemm.run) if tile == AMX_TILE else None
     steps = gemm.segments * gemm.dot.steps(gemm.run)
     cycles = dims.product(grid) * panels * gemm.max_rows * (steps + 8) * tile.vectors // 2

@@ -128,17 +128,14 @@ def _against_columns(algorithm: Algorithm, lines: Lines, cpu: Cpu) -> Dim:
     too_few = dims.is_less(count, lanes // 2)
     # The passes over a short row wait for one another, which takes longer than transposing it.
     against_transposing = too_few + dims.is_less(_SHORT_ROW * lanes, lines.length)
-    if algorithm is reduce and not lines.suits_columns(cpu):
-        return 1
+    if_suited = against_transposing if lines.is_gathered_across(cpu) else 0
     if algorithm is reduce:
-        return against_transposing if lines.is_gathered_across(cpu) else 0
+        return if_suited if lines.suits_columns(cpu) else 1
     if not lines.needs_copy:
         return int(count == 1)
     if algorithm is cumsum:  # along a row it is scalar, so even transposing the lines pays off
         return too_few
-    if lines.suits_columns(cpu) and count != 1 and not lines.is_gathered_across(cpu):
-        return 0
-    return against_transposing
+    return if_suited if lines.suits_columns(cpu) and count != 1 else against_transposing
 
 
 TEMPLATES = tuple(
