@@ -29,7 +29,7 @@ _TEST_FOLDERS = {
     "operators": ("tests/frontend/test_node_tests.py",),
     "others": ("tests",),
 }
-_MENTIONS_A_GPU = re.compile(r"mark\.gpu|both_devices|every_target|\bCUDA\b|\"cuda")
+_MENTIONS_A_GPU = re.compile(r"mark\.gpu|@seeds\(|both_devices|every_target|\bCUDA\b|\"cuda")
 _SANITIZED = ["tests/codegen/cuda", "-k", "every_template or seeded_sizes"]
 # cuda-bindings asks the driver for entry points that it may not have, which would count as errors.
 _SANITIZER_OPTIONS = ["--report-api-errors=no", "--launch-timeout=0", "--target-processes=all", "--error-exitcode=1"]

@@ -17,7 +17,7 @@ from relaxvm.frontend.onnx.importer import import_model
 from relaxvm.ir import ops
 from relaxvm.ir.weight_formats.dot_panels import DotPanels
 from relaxvm.ir.weight_formats.split_panels import SplitPanels, split_where_needed
-from tests.codegen.test_templates import CHANNELS, CPUS, geometry, seeds
+from tests.codegen.seeded import CHANNELS, CPUS, geometry, seeds
 from tests.support import NAIVE, onnx_model, run
 
 HOST = parse_target("llvm")

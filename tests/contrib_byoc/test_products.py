@@ -11,7 +11,7 @@ import relaxvm
 from relaxvm import ir
 from relaxvm.contrib_byoc import choosing
 from tests import requirements
-from tests.codegen.test_templates import CHANNELS, geometry
+from tests.codegen.seeded import CHANNELS, geometry
 from tests.support import (
     ON_A_GPU,
     assert_close,

@@ -10,8 +10,8 @@ import relaxvm
 from relaxvm import Error, pipeline
 from relaxvm.codegen.target import parse_target
 from relaxvm.frontend.onnx.importer import import_model
+from tests.codegen.seeded import seeds
 from tests.codegen.test_integers import TARGETS
-from tests.codegen.test_templates import seeds
 from tests.support import assert_close, both_devices, checked, kernel_calls, normal, onnx_model, onnx_runtime, run
 
 

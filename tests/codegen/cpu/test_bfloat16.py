@@ -19,7 +19,7 @@ from relaxvm.ir.builder import emit
 from relaxvm.tools import instructions
 from relaxvm.vm import platform
 from tests.codegen import test_integers
-from tests.codegen.test_templates import CHANNELS, CPUS, geometry, no_planar_template  # noqa: F401
+from tests.codegen.seeded import CHANNELS, CPUS, geometry, no_planar_template  # noqa: F401
 from tests.support import NAIVE, by_definition, module_of, normal, onnx_model, run
 
 BFLOAT16 = dtypes.numpy_type("bfloat16")

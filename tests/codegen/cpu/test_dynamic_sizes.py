@@ -7,7 +7,7 @@ import pytest
 
 import relaxvm
 from relaxvm import pipeline
-from tests.codegen.test_templates import CPUS
+from tests.codegen.seeded import CPUS
 from tests.support import assert_close, normal, onnx_model, onnx_session
 
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 70]
