@@ -83,8 +83,16 @@ def run(executable, *args, threads=2):
         assert_close(outputs, again, rtol=1e-3, atol=1e-3)
         return outputs
     for compiled, interpreted in zip(outputs, again, strict=True):
-        np.testing.assert_array_equal(compiled, interpreted, strict=True)
+        assert_equal(compiled, interpreted)
     return outputs
+
+
+def assert_equal(actual, expected):
+    """Before ml_dtypes 0.7, NumPy's comparison does not match two NaNs of bfloat16."""
+    assert actual.dtype == expected.dtype
+    if actual.dtype.name == "bfloat16":
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 class BothModes:

@@ -5,7 +5,7 @@ import pytest
 
 from relaxvm import dtypes, ir
 from relaxvm.ir import ops
-from tests.support import both_devices, evaluate, every_target
+from tests.support import assert_equal, both_devices, evaluate, every_target
 
 SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, -1e-40, 3e38, -3e38, 88.7, 88.8, -87.4, -100, -105]
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
@@ -160,4 +160,4 @@ def test_folding_gives_what_the_kernels_give(dtype, target):
         for folded, expected in zip(
             evaluate(lambda part=part: body(ir.constant(a[part]), ir.constant(b[part]))), computed, strict=True
         ):
-            np.testing.assert_array_equal(folded, expected[part], strict=True)
+            assert_equal(folded, expected[part])
