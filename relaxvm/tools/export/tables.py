@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from relaxvm import dtypes, limits
 from relaxvm.errors import printable
@@ -11,39 +10,7 @@ from relaxvm.vm.format.program import Program
 from relaxvm.vm.host import layout
 from relaxvm.vm.host.binding import MAX_THREADS
 from relaxvm.vm.host.layout import Machine, Pool, Share
-from relaxvm.vm.platform import REQUEST_TILES
-
-
-class Feature(NamedTuple):
-    """Where CPUID reports it. On AArch64, `leaf` is the entry of the auxiliary vector."""
-
-    leaf: int
-    subleaf: int
-    register: int
-    bit: int
-    saved_state: int = 0  # the bits of XCR0 that say that the system saves the registers
-
-
-_EAX, _EBX, _ECX, _EDX = range(4)
-_YMM, _ZMM, _TMM = 0x06, 0xE6, 0x60000
-_AMX = {"amx-bf16": 22, "amx-tile": 24, "amx-int8": 25}
-_LEAF_1 = {"sse3": 0, "ssse3": 9, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22, "popcnt": 23}
-_AVX512 = {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31}
-FEATURES = {
-    **{name: Feature(1, 0, _ECX, bit) for name, bit in _LEAF_1.items()},
-    **{name: Feature(1, 0, _ECX, bit, _YMM) for name, bit in {"fma": 12, "avx": 28, "f16c": 29}.items()},
-    **{name: Feature(7, 0, _EBX, bit, _ZMM) for name, bit in _AVX512.items()},
-    **{name: Feature(7, 0, _EDX, bit, _TMM) for name, bit in _AMX.items()},
-    "sahf": Feature(0x80000001, 0, _ECX, 0),
-    "lzcnt": Feature(0x80000001, 0, _ECX, 5),
-    "bmi": Feature(7, 0, _EBX, 3),
-    "bmi2": Feature(7, 0, _EBX, 8),
-    "avx2": Feature(7, 0, _EBX, 5, _YMM),
-    "avx512vnni": Feature(7, 0, _ECX, 11, _ZMM),
-    "avx512bf16": Feature(7, 1, _EAX, 5, _ZMM),
-    "avxvnni": Feature(7, 1, _EAX, 4, _YMM),
-    "dotprod": Feature(16, 0, 0, 20),
-}
+from relaxvm.vm.platform import FEATURES, REQUEST_TILES
 
 # DLDataTypeCode. The types that are stored one to a byte, but have fewer bits, pass as uint8.
 _DLPACK_CODES = {

@@ -14,7 +14,7 @@ import relaxvm
 from benchmarks import models
 from relaxvm import ir
 from relaxvm.codegen.cpu import dot_instructions, target
-from relaxvm.tools.export import tables
+from relaxvm.vm import platform
 from tests import requirements
 from tests.support import assert_close, command, module_of, normal, onnx_model
 from tests.test_models import downloaded
@@ -203,7 +203,7 @@ def test_every_feature_can_be_checked():
     assert {
         *target.AVX512.features,
         *(name for item in dot_instructions.EXTENSIONS for name in item.features),
-    } == tables.FEATURES.keys()
+    } == platform.FEATURES.keys()
 
 
 def test_what_cannot_be_exported_is_refused(tmp_path):
