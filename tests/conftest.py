@@ -43,7 +43,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     is_marked = any(mark.name in ("optimized", "slow", "exported") for mark in item.iter_markers())
-    shortcuts.takes_quick_backend = not (is_marked or os.environ.get("RELAXVM_TEST_OPTIMIZED"))
+    shortcuts.takes_quick_backend = not is_marked
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -72,7 +72,7 @@ def include_folders(*headers):
     files = [file for distribution in metadata.distributions() for file in distribution.files or ()]
     folders = []
     for header in headers:
-        paths = [str(file.locate()) for file in files if file.match(f"include/{header}")]
+        paths = [str(file.locate()) for file in files if str(file).endswith(f"/include/{header}")]
         if not paths:
             _missing(f"needs the header {header}, which `make dev-libraries` installs")
         folders.append(paths[0].removesuffix(header))

@@ -3,21 +3,27 @@
 import functools
 import gc
 import hashlib
+import os
 import sys
-
-import llvmlite.binding as llvm
+from unittest import mock
 
 from relaxvm import files
 from relaxvm.codegen.cpu.llvm.compiler import Compiler
 from relaxvm.codegen.cuda import compiler as cuda_compiler
 from relaxvm.codegen.tir.printer import format_kernel
 
-_OBJECT_CODE = Compiler.object_code
-_BITCODE = {}
+_OPTIMIZED_MODULE, _OBJECT_CODE = Compiler.optimized_module, Compiler.object_code
+_SOURCES = {}
+_IS_ALL_OPTIMIZED = bool(os.environ.get("RELAXVM_TEST_OPTIMIZED"))
 _QUICK_COMPILER_FOR = functools.cache(functools.partial(Compiler, optimization=0))
 
 # At -O0, LLVM's backend takes the same IR in a fifth of the time. Dumps of assembly are always optimized.
 takes_quick_backend = False
+
+
+def quick_backend():
+    """For a part of a test that is marked `optimized`."""
+    return mock.patch(f"{__name__}.takes_quick_backend", True)
 
 
 def collect_garbage_rarely():
@@ -26,24 +32,40 @@ def collect_garbage_rarely():
     gc.set_threshold(500_000)
 
 
+class _LazyModule:
+    """It is parsed and optimized only if its object code is not at hand, or if it is dumped."""
+
+    def __init__(self, compiler, source):
+        self.source = source
+        self.optimized = functools.cache(functools.partial(_OPTIMIZED_MODULE, compiler, source))
+
+    def __str__(self):
+        return str(self.optimized())
+
+    def clone(self):
+        return self.optimized().clone()
+
+
 def reuse_object_code(monkeypatch, folder):
-    """LLVM's backend runs once for each distinct module. The whole of the IR is the key, so no change is missed."""
+    """LLVM runs once for each distinct module. The whole of the IR is the key, so no change is missed."""
     folder.mkdir(exist_ok=True)
 
     def reusing(compiler, module):
         cpu = compiler.cpu
-        compiler = _QUICK_COMPILER_FOR(cpu) if takes_quick_backend else compiler
+        compiler = _QUICK_COMPILER_FOR(cpu) if takes_quick_backend and not _IS_ALL_OPTIMIZED else compiler
         machine = cpu.llvm_cpu, cpu.extensions, cpu.emulates_extensions, compiler.optimization
-        path = folder / hashlib.sha256(repr(machine).encode() + module.as_bitcode()).hexdigest()
+        path = folder / hashlib.sha256(f"{machine}{module.source}".encode()).hexdigest()
         if not path.exists():
             with files.replacing(path) as file:
-                file.write(_OBJECT_CODE(compiler, module))
+                file.write(_OBJECT_CODE(compiler, module.optimized()))
         return path.read_bytes()
 
+    monkeypatch.setattr(Compiler, "optimized_module", functools.partialmethod(_LazyModule))
     monkeypatch.setattr(Compiler, "object_code", reusing)
 
 
 def stop_reusing_object_code(monkeypatch):
+    monkeypatch.setattr(Compiler, "optimized_module", _OPTIMIZED_MODULE)
     monkeypatch.setattr(Compiler, "object_code", _OBJECT_CODE)
 
 
@@ -52,15 +74,15 @@ def reuse_llvm_modules(monkeypatch):
 
     The printer rounds constants and leaves out the bounds of indices, so tests of code generation must not use this.
     """
-    optimized_module = Compiler.optimized_module
+    source = Compiler.source
 
     def reusing(compiler, kernel):
         key = compiler.cpu, format_kernel(kernel), str(kernel.cycles)
-        if key not in _BITCODE:
-            _BITCODE[key] = optimized_module(compiler, kernel).as_bitcode()
-        return llvm.parse_bitcode(_BITCODE[key], llvm.create_context())
+        if key not in _SOURCES:
+            _SOURCES[key] = source(compiler, kernel)
+        return _SOURCES[key]
 
-    monkeypatch.setattr(Compiler, "optimized_module", reusing)
+    monkeypatch.setattr(Compiler, "source", reusing)
 
 
 def share_bytecode_between_children(monkeypatch, folder):

@@ -46,8 +46,11 @@ def seeds(count):
     return pytest.mark.parametrize(("seed", "target"), [*((seed, "llvm") for seed in range(count)), *on_a_gpu])
 
 
-def check(target, draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32", cpus=CPUS, configs=None):
-    """`may_vary` names the axes of the first input that are made dynamic, each with these `odds`."""
+def check(target, draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32", cpus=CPUS, configs=None, oracle=None):
+    """`may_vary` names the axes of the first input that are made dynamic, each with these `odds`.
+
+    The result must be what the definitions give for `oracle`, or else for `body`.
+    """
     arrays = [
         (normal(*shape, seed=number) * (9 if "int" in dtype else 1)).astype(dtype)
         for number, shape in enumerate(shapes)
@@ -62,7 +65,7 @@ def check(target, draw, body, *shapes, may_vary=(), odds=0.4, dtype="float32", c
     actual = run(executable, *arrays, threads=draw.choice([1, 2, 3]))
     case = body.__code__, draw.getstate()
     if case not in _EXPECTED:
-        _EXPECTED[case] = by_definition(module, *arrays)
+        _EXPECTED[case] = by_definition(module_of(oracle, *arrays) if oracle else module, *arrays)
     assert_close(actual, _EXPECTED[case], atol=1e-4)
     return executable.program.debug_info.kernels
 

@@ -9,9 +9,7 @@ from relaxvm import ir
 from relaxvm.ir import ops
 from relaxvm.ir.builder import emit
 from tests.codegen.seeded import CHANNELS, check, seeds
-from tests.support import (
-    normal,
-)
+from tests.support import normal
 
 
 @seeds(50)
@@ -65,21 +63,27 @@ def test_matmul_with_few_columns(seed):
     assert [note.template for note in kernels.values()] == ["dots"]
 
 
-@pytest.mark.optimized
 @seeds(24)
 def test_attention(seed, target):
+    """The oracle is in steps, since attention's own definition repeats a softmax for each element of the result."""
     draw = random.Random(seed)
     heads = draw.choice([(), (3,), (2, 2)])
     queries, keys, depth, features = (draw.choice([*CHANNELS, 130]) for _ in range(4))
     bias_shape = draw.choice([(keys,), (*heads, queries, keys), (queries, 1)])
-    attrs = {"scale": draw.choice([1, 0.3]), "nan_to_zero": draw.random() < 0.5}
+    scale, nan_to_zero = draw.choice([1, 0.3]), draw.random() < 0.5
+    dtype = draw.choice(["float32"] * 4 + ["float64", "float16"])
 
-    def body(query, key, value, bias):
+    def operands(query, key, value, bias):
         mask = ir.where(bias > 0.8, -np.inf, bias)
-        key = ir.transpose(key, (*range(len(heads)), -1, -2))
-        return emit(ops.ATTENTION, query, key, value, *[mask] * (seed % 4 > 0), **attrs) + 1
+        return query, ir.transpose(key, (*range(len(heads)), -1, -2)), value, *[mask] * (seed % 4 > 0)
+
+    def body(*inputs):
+        return emit(ops.ATTENTION, *operands(*inputs), scale=scale, nan_to_zero=nan_to_zero) + 1
+
+    def in_steps(*inputs):
+        query, key, value, *mask = (ir.cast(x, "float64") for x in operands(*inputs))
+        mixed = ir.softmax(sum(mask, query @ key * scale)) @ value
+        return ir.cast(ir.where(ir.equal(mixed, mixed), mixed, 0) if nan_to_zero else mixed, dtype) + 1
 
     shapes = (*heads, queries, depth), (*heads, keys, depth), (*heads, keys, features), bias_shape
-    check(
-        target, draw, body, *shapes, may_vary=[len(heads)], dtype=draw.choice(["float32"] * 4 + ["float64", "float16"])
-    )
+    check(target, draw, body, *shapes, may_vary=[len(heads)], dtype=dtype, oracle=in_steps)

@@ -8,12 +8,17 @@ import pytest
 
 import relaxvm
 from relaxvm.frontend.onnx.importer import import_model
-from tests import requirements
+from tests import requirements, shortcuts
 from tests.random_graphs.graphs import RUNS, RandomGraph
 from tests.random_graphs.networks import RandomNetwork
 from tests.support import RUNNABLE_TARGETS, assert_close, checked, naive, normal, onnx_runtime, run
 
 SEEDS = range(*map(int, os.environ.get("RELAXVM_TEST_SEEDS", "0:30").split(":")))
+
+
+def unoptimized(model):
+    with shortcuts.quick_backend():
+        return naive(import_model(model, {}))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -22,7 +27,7 @@ def test_random_graph(seed):
     graph = RandomGraph(seed)
     model = graph.model()
     disguised, target = graph.disguised(model), graph.draw.choice(RUNNABLE_TARGETS)
-    optimized, plain = relaxvm.compile(disguised, target), naive(import_model(model, {}))
+    optimized, plain = relaxvm.compile(disguised, target), unoptimized(model)
     for inputs in map(graph.inputs, range(RUNS)):
         try:
             outputs = run(optimized, *inputs)
@@ -49,7 +54,7 @@ def test_random_network(seed):
     model, x = network.model(), normal(2, *network.shapes["x"])
     expected = onnx_runtime(model, x)
     assert_close(run(relaxvm.compile(model, network.draw.choice(RUNNABLE_TARGETS)), x), expected, atol=1e-4)
-    assert_close(run(naive(import_model(model, {})), x), expected, atol=1e-4)
+    assert_close(run(unoptimized(model), x), expected, atol=1e-4)
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from relaxvm.codegen.cpu.llvm import compiler
 from relaxvm.codegen.cpu.templates import microkernel
 from relaxvm.tools.diff import levels
 from relaxvm.vm.profiling.metrics import Count, Duration, join_names, split_names
-from tests import requirements, support
+from tests import requirements, shortcuts, support
 from tests.support import module_of, normal, onnx_model
 
 pytestmark = pytest.mark.optimized
@@ -183,6 +183,7 @@ def with_another_tir(monkeypatch):
 
 
 def with_other_machine_code(monkeypatch):
+    shortcuts.stop_reusing_object_code(monkeypatch)
     monkeypatch.setattr(compiler.llvm.ModulePassManager, "add_sroa_pass", lambda self: None)
     return relaxvm.compile(network())
 

@@ -124,7 +124,7 @@ class CpuTarget(Cpu, Target):
             symbols[kernel.name] = kernel.symbol
             products.update(kernel.products)
             compiler = compiler_for(self._only_for(kernel.products).for_threads(1))
-            module = compiler.optimized_module(kernel)
+            module = compiler.optimized_module(compiler.source(kernel))
             write(f"kernels/{kernel.name}.ll", module.__str__)
             write(f"kernels/{kernel.name}.s", partial(compiler.assembly, module))
             return _Job(kernel.name, partial(compiler.object_code, module))

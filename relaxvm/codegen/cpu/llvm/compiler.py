@@ -45,10 +45,14 @@ class Compiler:
         yield machine
         self._idle_machines.append(machine)
 
-    def optimized_module(self, kernel: Kernel) -> Any:
-        source = Module(self.cpu.triple, self._data_layout)
-        _emit_entry(source, kernel, _emit_job(source, kernel, _emit_body(source, kernel, self.cpu)))
-        module = llvm.parse_assembly(str(source), llvm.create_context())
+    def source(self, kernel: Kernel) -> str:
+        """The kernel in LLVM's assembly language."""
+        module = Module(self.cpu.triple, self._data_layout)
+        _emit_entry(module, kernel, _emit_job(module, kernel, _emit_body(module, kernel, self.cpu)))
+        return str(module)
+
+    def optimized_module(self, source: str) -> Any:
+        module = llvm.parse_assembly(source, llvm.create_context())
         module.verify()
         # Templates chose the vectors and the unrolling, and the emitter hoisted the index arithmetic.
         # LLVM's standard pipeline would double the compile time, and find nothing more.
