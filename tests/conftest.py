@@ -54,6 +54,7 @@ def reuse_within_the_run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("RELAXVM_CACHE", str(folder / "cache"))
         shortcuts.reuse_object_code(monkeypatch, folder / "objects")
+        shortcuts.verify_only_changed_graphs(monkeypatch)
         shortcuts.share_bytecode_between_children(monkeypatch, folder / "bytecode")
         yield
 

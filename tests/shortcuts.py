@@ -3,16 +3,21 @@
 import functools
 import gc
 import hashlib
+import operator
 import os
 import sys
+import weakref
 from unittest import mock
 
-from relaxvm import files
+from relaxvm import files, pipeline
 from relaxvm.codegen.cpu.llvm.compiler import Compiler
 from relaxvm.codegen.cuda import compiler as cuda_compiler
 from relaxvm.codegen.tir.printer import format_kernel
+from relaxvm.ir.verifier import verify
+from relaxvm.vm.host import compiler as host_compiler
 
 _OPTIMIZED_MODULE, _OBJECT_CODE = Compiler.optimized_module, Compiler.object_code
+_FUNCTIONS_OBJECT = host_compiler.functions_object
 _SOURCES = {}
 _IS_ALL_OPTIMIZED = bool(os.environ.get("RELAXVM_TEST_OPTIMIZED"))
 _QUICK_COMPILER_FOR = functools.cache(functools.partial(Compiler, optimization=0))
@@ -62,11 +67,13 @@ def reuse_object_code(monkeypatch, folder):
 
     monkeypatch.setattr(Compiler, "optimized_module", functools.partialmethod(_LazyModule))
     monkeypatch.setattr(Compiler, "object_code", reusing)
+    monkeypatch.setattr(host_compiler, "functions_object", functools.lru_cache(256)(_FUNCTIONS_OBJECT))
 
 
 def stop_reusing_object_code(monkeypatch):
     monkeypatch.setattr(Compiler, "optimized_module", _OPTIMIZED_MODULE)
     monkeypatch.setattr(Compiler, "object_code", _OBJECT_CODE)
+    monkeypatch.setattr(host_compiler, "functions_object", _FUNCTIONS_OBJECT)
 
 
 def reuse_llvm_modules(monkeypatch):
@@ -83,6 +90,32 @@ def reuse_llvm_modules(monkeypatch):
         return _SOURCES[key]
 
     monkeypatch.setattr(Compiler, "source", reusing)
+
+
+def _parts(region):
+    """Every object that the graph's verifier looks at."""
+    parts = [region.defines, *region.params, *(value.type for value in region.params)]
+    for node in region.nodes:
+        parts += node, node.op, node.defines, *node.attrs, *node.attrs.values()
+        for value in (*node.inputs, *node.outputs):
+            parts += value, value.type, value.node, value.data
+        for inner in node.regions:
+            parts += _parts(inner)
+    return [*parts, region, *region.results]
+
+
+def verify_only_changed_graphs(monkeypatch):
+    """Most passes leave most graphs as they were."""
+    verified = weakref.WeakKeyDictionary()
+
+    def verifying(module):
+        parts = [part for function in module.functions.values() for part in _parts(function.body)]
+        earlier = verified.get(module, ())
+        if len(parts) != len(earlier) or not all(map(operator.is_, parts, earlier)):
+            verify(module)
+            verified[module] = parts
+
+    monkeypatch.setattr(pipeline, "verify", verifying)
 
 
 def share_bytecode_between_children(monkeypatch, folder):

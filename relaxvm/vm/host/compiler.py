@@ -22,12 +22,17 @@ def host_code(program: Program, *, is_traced: bool = False) -> HostCode:
     triple = program.platform.triple
     source = Module(triple)
     translator.translate(program, source, is_traced=is_traced)
+    functions = functions_object(str(source), triple)
+    return HostCode(layout.ABI_VERSION, runtime_object(triple), functions)
+
+
+def functions_object(source: str, triple: str) -> bytes:
+    """The time is in the kernels, so this code is not optimized, and compiling it takes linear time."""
     try:
-        module = _parsed(source)
+        module = _parsed(source, triple)
     except RuntimeError:  # a register is read on a path that does not write it
         raise Untranslatable("its bytecode was not written by relaxvm's compiler") from None
-    # The time is in the kernels, so this code is not optimized, and compiling it takes linear time.
-    return HostCode(layout.ABI_VERSION, runtime_object(triple), _target_machine(triple, 0).emit_object(module))
+    return bytes(_target_machine(triple, 0).emit_object(module))
 
 
 @functools.cache
@@ -35,7 +40,7 @@ def runtime_object(triple: str) -> bytes:
     source = Module(triple)
     for routine in Routine.ALL:
         routine.define_in(source)
-    module, machine = _parsed(source), _target_machine(triple, 1)
+    module, machine = _parsed(str(source), triple), _target_machine(triple, 1)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
@@ -43,10 +48,10 @@ def runtime_object(triple: str) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def _parsed(source: Module) -> Any:
+def _parsed(source: str, triple: str) -> Any:
     limits.check_headroom()
-    module = llvm.parse_assembly(str(source), llvm.create_context())
-    module.data_layout = str(_target_machine(source.triple, 0).target_data)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.data_layout = str(_target_machine(triple, 0).target_data)
     module.verify()
     return module
 
