@@ -120,7 +120,6 @@ def test_an_exported_model(name, tmp_path):
         assert relative_error(ours[0], theirs[0]) < 1e-4
 
 
-@pytest.mark.slow
 def test_the_demo_runs_to_its_end():
     result = in_a_new_process("-m", "examples.demo")
     assert (result.returncode, "threads: relaxvm" in result.stdout) == (0, True), result.stderr

@@ -8,7 +8,7 @@ from tests.support import in_a_new_process
 @pytest.mark.parametrize(
     "counts",
     [
-        {"executable": 1000, "manifest": 500, "report": 300, "model": 20},
+        {"executable": 1000, "manifest": 500, "report": 300, "model": 50},
         pytest.param({"tuning": 100}, marks=pytest.mark.slow),
         pytest.param({"model": 400}, marks=pytest.mark.slow),
     ],

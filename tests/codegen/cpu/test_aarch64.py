@@ -93,7 +93,6 @@ def emulate(folder, cpu, builds):
     return refused
 
 
-@pytest.mark.slow
 def test_a_cnn_and_a_transformer_layer_are_right_and_use_neon(tmp_path):
     builds = {}
     for make in (cnn, transformer_layer):

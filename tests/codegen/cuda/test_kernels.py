@@ -194,14 +194,12 @@ def under_sanitizers(builds, folder):
     return in_a_new_process("-c", _RUN_BUILDS, folder / "builds", LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS=options)
 
 
-@pytest.mark.slow
 def test_the_templates_are_clean_under_the_sanitizers(double, tmp_path):
     builds = [each for name in EVERY_CASE for each in both_builds(name)]
     result = under_sanitizers(builds, tmp_path)
     assert (result.returncode, result.stdout.split()) == (0, ["clean"] * len(builds)), result.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "pattern", "replacement", "report"),
     [
@@ -226,7 +224,6 @@ def everything(names, dtype):
     return ir.Module(functions)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "dtype"), [(75, "float32"), (75, "int8"), (86, "int8"), (90, "float16"), (100, "float64")]
 )

@@ -119,13 +119,12 @@ def test_real_cudnn_plans_each_of_its_convolutions_on_tensor_cores(headline, dou
     assert stem == second
 
 
-@pytest.mark.slow
 def test_the_command_line_profiles_and_doctors_a_gpu(double, tmp_path):
     onnx.save(mobilenet_block(), tmp_path / "block.onnx")
     options = "--target", "cuda", "--offload", "cudnn,cublas", "--dtype", "float16", "--repeat", "1"
     table = command("profile", tmp_path / "block.onnx", *options).stdout
     assert re.search(r"fused_conv2d_add_add_cudnn .* cuda0 .*float16\[1, 14, 14, 16\]", table)
     assert re.findall(r"\nTotal .* (c\w+0)", table) == ["cuda0", "cpu0"]
-    doctor = in_a_new_process("-m", "tests.doubles", "doctor")
+    doctor = command("doctor")
     assert {"cpu0", "nvrtc", "cuda0", "cudnn", "cublas", "cupy"} <= {*re.findall(r"(\w+) +ok ", doctor.stdout)}
     assert doctor.returncode == 0

@@ -120,7 +120,6 @@ def test_sizes_that_are_worked_out_from_each_other_many_times(step):
     checked(model, normal(200))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_chain_longer_than_the_recursion_limit(kind):
     checked(chain(kind, 1200), normal(3, WIDTH))
