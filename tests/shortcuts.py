@@ -41,14 +41,13 @@ class _LazyModule:
     """It is parsed and optimized only if its object code is not at hand, or if it is dumped."""
 
     def __init__(self, compiler, source):
-        self.source = source
-        self.optimized = functools.cache(functools.partial(_OPTIMIZED_MODULE, compiler, source))
-
-    def __str__(self):
-        return str(self.optimized())
+        self.compiler, self.source = compiler, source
 
     def clone(self):
-        return self.optimized().clone()
+        return _OPTIMIZED_MODULE(self.compiler, self.source)
+
+    def __str__(self):
+        return str(self.clone())
 
 
 def reuse_object_code(monkeypatch, folder):
@@ -62,7 +61,7 @@ def reuse_object_code(monkeypatch, folder):
         path = folder / hashlib.sha256(f"{machine}{module.source}".encode()).hexdigest()
         if not path.exists():
             with files.replacing(path) as file:
-                file.write(_OBJECT_CODE(compiler, module.optimized()))
+                file.write(_OBJECT_CODE(compiler, _OPTIMIZED_MODULE(compiler, module.source)))
         return path.read_bytes()
 
     monkeypatch.setattr(Compiler, "optimized_module", functools.partialmethod(_LazyModule))

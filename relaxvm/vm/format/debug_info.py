@@ -71,7 +71,7 @@ class DebugInfo:
     layers: dict[str, str] = field(default_factory=dict)
 
     def packed(self) -> bytes:
-        return zlib.compress(json.dumps(self, default=vars).encode())
+        return zlib.compress(json.dumps(self, default=vars, check_circular=False).encode())
 
     @staticmethod
     def unpack(data: bytes) -> DebugInfo:

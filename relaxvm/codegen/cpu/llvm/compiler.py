@@ -27,7 +27,7 @@ _setup_lock = threading.Lock()
 
 
 class Compiler:
-    """Any number of threads may use it at once. `optimization` is the level of LLVM's backend."""
+    """Any number of threads may use it at once. `optimization` is the level of LLVM's backend, and at 0 no pass runs."""
 
     def __init__(self, cpu: Cpu, optimization: int = 2) -> None:
         self.cpu, self.optimization = cpu, optimization
@@ -54,6 +54,8 @@ class Compiler:
     def optimized_module(self, source: str) -> Any:
         module = llvm.parse_assembly(source, llvm.create_context())
         module.verify()
+        if self.optimization == 0:
+            return module
         # Templates chose the vectors and the unrolling, and the emitter hoisted the index arithmetic.
         # LLVM's standard pipeline would double the compile time, and find nothing more.
         passes = llvm.create_new_module_pass_manager()
