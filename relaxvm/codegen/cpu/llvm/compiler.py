@@ -27,7 +27,7 @@ _setup_lock = threading.Lock()
 
 
 class Compiler:
-    """Any number of threads may use it at once. `optimization` is the level of LLVM's backend, and at 0 no pass runs."""
+    """Any number of threads may use it at once. `optimization` is the backend's level, and at 0 no pass runs."""
 
     def __init__(self, cpu: Cpu, optimization: int = 2) -> None:
         self.cpu, self.optimization = cpu, optimization
