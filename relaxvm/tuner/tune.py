@@ -214,7 +214,8 @@ def sweep_for(target: Target) -> Executable:
 
     @module.function(x=("float32", ("rows", BUSY_DEPTH)))
     def busy(x: ir.Value) -> ir.Value:
-        return x @ ir.constant([[1] * BUSY_DEPTH] * BUSY_DEPTH, "float32")
+        # Ones would be stored as bfloat16, and each worker would start by importing ml_dtypes, which is slow.
+        return x @ ir.constant([[0.1] * BUSY_DEPTH] * BUSY_DEPTH, "float32")
 
     return pipeline.build(module, target)
 

@@ -245,6 +245,10 @@ def test_bad_arguments_are_refused_and_damage_nothing(options, message, tmp_path
     assert onnx.load("model.onnx") == MODEL
 
 
+def test_the_sweep_needs_none_of_the_types_that_are_slow_to_import():
+    assert {constant.dtype.name for constant in sweep_for(parse_target("llvm")).program.constants} == {"float32"}
+
+
 def test_the_worker_outlives_candidates_that_are_wrong_crash_or_hang():
     def built(emit):
         def template(k, workload):
