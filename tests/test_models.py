@@ -36,12 +36,13 @@ def downloaded(fetch):
 def test_an_image_network_serves_any_batch(make, calls, tmp_path):
     model = make()
     executable = saved_and_loaded(model, tmp_path)
-    vm = relaxvm.VirtualMachine(executable, threads=2)
+    vm, oracle = relaxvm.VirtualMachine(executable, threads=2), onnx_session(model)
     for batch in (1, 3):
         inputs = models.images(batch)
-        assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-5
+        outputs = vm.run(inputs)
+        assert relative_error(outputs[0], oracle(inputs)[0]) < 1e-5
     for threads in (1, 3):
-        np.testing.assert_array_equal(relaxvm.VirtualMachine(executable, threads=threads).run(inputs), vm.run(inputs))
+        np.testing.assert_array_equal(relaxvm.VirtualMachine(executable, threads=threads).run(inputs), outputs)
     assert len(vm.run(models.images(0))[0]) == 0
     assert len(kernel_names(executable)) <= calls  # how much is chained depends on the target
     named = [node.name for call in kernel_calls(executable) for node in call.nodes]
@@ -62,11 +63,11 @@ def test_a_mobile_network_serves_any_image(make):
 
 def test_minilm_serves_any_batch_and_length(tmp_path):
     model = downloaded(models.MODELS["minilm"])
-    vm = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2)
+    vm, oracle = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2), onnx_session(model)
     for batch, length in [(1, 1), (2, 7), (3, 33), (1, 128), (1, 512)]:
         inputs = models.tokens(batch, length)
         inputs["attention_mask"][-1, length // 2 + 1 :] = 0
-        assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-5
+        assert relative_error(vm.run(inputs)[0], oracle(inputs)[0]) < 1e-5
     assert python_calls(vm.run, models.tokens(2, 19)) < 100
     with pytest.raises(relaxvm.Error, match=r"/embeddings/Add_1.*\[1, 512, 384\].*'sequence_length' is 513"):
         vm.run(models.tokens(1, 513))
@@ -87,18 +88,19 @@ def test_eight_threads_share_one_minilm():
 def test_quantized_minilm_is_as_near_to_float_as_in_onnx_runtime(tmp_path):
     exact, quantized = map(downloaded, (models.MODELS["minilm"], models.quantized_minilm))
     vm = relaxvm.VirtualMachine(saved_and_loaded(quantized, tmp_path), threads=2)
+    oracles = onnx_session(exact), onnx_session(quantized)
     for batch, length in [(1, 9), (3, 40)]:
         inputs = models.tokens(batch, length)
-        (right,), (theirs,) = (onnx_runtime(model, *inputs.values()) for model in (exact, quantized))
+        (right,), (theirs,) = (oracle(inputs) for oracle in oracles)
         assert relative_error(vm.run(inputs)[0], right) < 1.1 * relative_error(theirs, right)
 
 
 @pytest.mark.slow
 def test_piper_speaks_for_as_long_as_its_input_says(tmp_path):
     model = downloaded(models.MODELS["piper"])
-    vm = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2)
+    vm, oracle = relaxvm.VirtualMachine(saved_and_loaded(model, tmp_path), threads=2), onnx_session(model)
     for inputs in map(models.phonemes, (1, 5, 40)):
-        assert relative_error(vm.run(inputs)[0], onnx_runtime(model, *inputs.values())[0]) < 1e-3
+        assert relative_error(vm.run(inputs)[0], oracle(inputs)[0]) < 1e-3
     assert python_calls(vm.run, models.phonemes(9)) < 100
     noisy = inputs | {"scales": np.float32([0.667, 1, 0])}
     assert not np.array_equal(vm.run(noisy)[0], vm.run(noisy)[0])

@@ -107,6 +107,7 @@ class Emulator:
             arguments = ", ".join(f"({' '.join(type)})words[{number}]" for number, type in enumerate(types))
             source += f'\nextern "C" void launch_{name}(long* words) {{ {name}({arguments}); }}'
         options = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
+        options += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]  # quicker to build
         options += _SANITIZERS if IS_SANITIZED else ["-nostdlib", "-fno-stack-protector"]
         built_for = re.search(rb"\.target sm_(\d+)", image)
         options += [
