@@ -107,8 +107,9 @@ class Emulator:
             arguments = ", ".join(f"({' '.join(type)})words[{number}]" for number, type in enumerate(types))
             source += f'\nextern "C" void launch_{name}(long* words) {{ {name}({arguments}); }}'
         options = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
-        options += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]  # quicker to build
-        options += _SANITIZERS if IS_SANITIZED else ["-nostdlib", "-fno-stack-protector"]
+        # These shorten the build. The process already has every library that a kernel calls.
+        options += ["-fno-exceptions", "-fno-asynchronous-unwind-tables", "-nostdlib", "-fno-stack-protector"]
+        options += _SANITIZERS if IS_SANITIZED else []
         built_for = re.search(rb"\.target sm_(\d+)", image)
         options += [
             f"-D__CUDA_ARCH__={int(built_for[1]) if built_for else 90}0",

@@ -187,7 +187,7 @@ def under_sanitizers(builds, folder):
     """The new process only runs them, because compiling is several times slower there."""
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        for name in ("libasan.so", "libubsan.so", "libstdc++.so")
     ]
     options = "detect_leaks=0:protect_shadow_gap=0:alloc_dealloc_mismatch=0"
     (folder / "builds").write_bytes(pickle.dumps(builds))
