@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -32,6 +33,14 @@ def relaxvm(folder, arguments, status=0):
     return result
 
 
+def in_this_process(folder, arguments):
+    """Quicker than `relaxvm`, for a command that some other call already starts in a new process."""
+    with contextlib.chdir(folder):
+        result = command(*arguments.split())
+    assert result.returncode == 0, result.stderr
+    return result
+
+
 def assert_is_refused(result, message):
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: ")
@@ -51,17 +60,16 @@ def test_run(folder, model):
     assert_close([np.load(folder / f"{model}.npz")["file"]], [np.maximum(normal(3, 4) @ W, 0)])
 
 
-def test_a_models_only_input_needs_no_name(folder, monkeypatch):
-    monkeypatch.chdir(folder)
+def test_a_models_only_input_needs_no_name(folder):
     np.save(folder / "x.npy", normal(5, 4))
     np.savez(folder / "unnamed.npz", normal(5, 4))
     for name in ("x.npy", "unnamed.npz"):
-        assert command("run", "model.rvm", "--inputs", name, "-o", "y.npz").stdout == "file: float32[5, 4]\n"
+        assert in_this_process(folder, f"run model.rvm --inputs {name} -o y.npz").stdout == "file: float32[5, 4]\n"
 
 
 def test_profile(folder):
-    assert "float32[7, 4]" in command("profile", folder / "model.rvm", "--shape", "x=7,4").stdout
-    assert command("profile", folder / "model.rvm", "--format", "csv").stdout.startswith("Argument Shapes,Count,")
+    assert "float32[7, 4]" in in_this_process(folder, "profile model.rvm --shape x=7,4").stdout
+    assert in_this_process(folder, "profile model.rvm --format csv").stdout.startswith("Argument Shapes,Count,")
     assert not relaxvm(folder, "profile model.rvm --inputs x.npz --threads 3 --format json -o report.json").stdout
     assert Report.from_json((folder / "report.json").read_text()).configuration["Number of threads"] == 3
 
@@ -73,7 +81,7 @@ def test_bench(folder):
 
 
 def test_inspect(folder):
-    description = json.loads(command("inspect", folder / "model.onnx", "--shape", "x=2,4", "--json").stdout)
+    description = json.loads(in_this_process(folder, "inspect model.onnx --shape x=2,4 --json").stdout)
     assert description["calls"] == [{"name": "fused_matmul_relu", "backend": "llvm", "nodes": ["product", "file"]}]
     assert description["inputs"] == [{"name": "x", "dtype": "float32", "shape": [2, 4]}]
     assert "main(x: float32[n, 4]) -> (file: float32[n, 4])" in relaxvm(folder, "inspect model.rvm").stdout
